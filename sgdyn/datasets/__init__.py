@@ -1,0 +1,5 @@
+"""Data sets for the examples and the replication command."""
+
+from sgdyn.datasets._tariffs import tariffs
+
+__all__ = ["tariffs"]

@@ -1,0 +1,21 @@
+import os
+import sys
+from pathlib import Path
+
+import matplotlib
+import pandas as pd
+import pytest
+
+# `python -m pytest` puts the checkout on the path, where the kernels are not compiled.
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+matplotlib.use("Agg")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Read a data set that is not shipped, by name, from the folder in SGDYN_DATA."""
+    folder = os.environ.get("SGDYN_DATA")
+    if not folder:
+        pytest.skip("set SGDYN_DATA to the folder of reference data sets")
+    return lambda name: pd.read_csv(Path(folder) / f"{name}.csv")
