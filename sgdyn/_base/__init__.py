@@ -1,0 +1,1 @@
+"""What both models need: input checks, formulas, tables, saving and parallel work."""

@@ -1,0 +1,145 @@
+"""Checks on users' tables and options. Each error names the column, row or option at fault."""
+
+from collections.abc import Collection, Hashable, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import infer_dtype
+from scipy.linalg import solve_triangular
+
+from sgdyn._base.types import Flags, Floats
+
+_NUMERIC_KINDS = {"floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"}
+# The share of a column's variation that the other columns must leave unexplained.
+_COLLINEARITY_TOLERANCE = 1e-11
+_ROWS_PER_CHUNK = 8192
+
+
+def show(value: Any) -> str:
+    """Spell a label or a value for a message, without numpy's type names."""
+    if isinstance(value, tuple):
+        return f"({', '.join(map(show, value))})"
+    return repr(str(value)) if isinstance(value, str) else str(value)
+
+
+def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """Refuse an option that is not one of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def require_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    """Return an option as an int, refusing fractions and values outside [low, high]."""
+    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not whole or value < low or (high is not None and value > high):
+        span = f"of at least {low:,}" if high is None else f"from {low:,} to {high:,}"
+        raise ValueError(f"{name} must be a whole number {span}; got {show(value)}.")
+    return int(value)
+
+
+def require_alpha(alpha: float) -> None:
+    """Refuse a significance level outside (0, 1)."""
+    if not 0 < alpha < 1:
+        raise ValueError(f"alpha must lie between 0 and 1, as 0.05 for 95%; got {show(alpha)}.")
+
+
+def require_unique(names: Sequence[Hashable], what: str) -> None:
+    """Refuse repeated names; `what` is their plural noun."""
+    index = pd.Index(names)
+    if index.has_duplicates:
+        repeated = index[index.duplicated()][0]
+        raise ValueError(f"Two {what} are named {show(repeated)}. Rename one of them.")
+
+
+def refuse_cells(bad: Flags, values: Floats, labels: pd.DataFrame, problem: str) -> None:
+    """Raise for the first flagged cell, naming it by the columns and index of `labels`."""
+    if bad.any():
+        row, column = np.unravel_index(np.argmax(bad), bad.shape)
+        count = np.count_nonzero(bad[:, column])
+        more = f" (the first of {count:,} such rows)" if count > 1 else ""
+        raise ValueError(
+            f"Column {show(labels.columns[column])} is {values[row, column]:.10g} in row "
+            f"{show(labels.index[row])}{more}: {problem}"
+        )
+
+
+def first_text(column: pd.Series) -> str:
+    """Describe a value that keeps a column from being numeric, preferring a non-number."""
+    present = column.dropna().astype(object)
+    unreadable = pd.to_numeric(present, errors="coerce").isna().to_numpy()
+    position = int(unreadable.argmax())
+    return f"{show(present.iloc[position])} in row {show(present.index[position])}"
+
+
+def is_numeric(column: pd.Series) -> bool:
+    """Tell whether a column holds numbers or booleans, under any dtype."""
+    values = column.cat.categories if isinstance(column.dtype, pd.CategoricalDtype) else column
+    return infer_dtype(values, skipna=True) in _NUMERIC_KINDS or not column.notna().any()
+
+
+def to_floats(frame: pd.DataFrame) -> Floats:
+    """Return a frame's values with NaN for missing cells, refusing text and infinities.
+
+    The result may be a read-only view of the frame.
+    """
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in frame.dtypes):
+        values = frame.to_numpy(np.float64)
+    else:
+        values = np.empty(frame.shape)
+        for position, (name, column) in enumerate(frame.items()):
+            if not is_numeric(column):
+                raise ValueError(
+                    f"Column {show(name)} must be numeric, but holds {first_text(column)}. "
+                    "Leave it out, or convert it: pandas.read_csv takes `thousands`, `decimal` "
+                    "and `na_values`."
+                )
+            values[:, position] = column.astype(object).to_numpy(np.float64, na_value=np.nan)
+    refuse_cells(np.isinf(values), values, frame, "values must be finite.")
+    return values
+
+
+def require_full_rank(values: Floats, names: Sequence[Hashable], *, center: bool) -> None:
+    """Refuse a constant or collinear column of a finite matrix.
+
+    With `center` every column must vary. Without it the first constant column is the intercept.
+    """
+    n_rows, n_columns = values.shape
+    # Shifting by a row keeps a large mean, such as a year's, from hiding the variation.
+    gram, total = np.zeros((n_columns, n_columns)), np.zeros(n_columns)
+    for start in range(0, n_rows, _ROWS_PER_CHUNK):
+        shifted = values[start : start + _ROWS_PER_CHUNK] - values[0]
+        gram += shifted.T @ shifted
+        total += np.ones(len(shifted)) @ shifted
+    constant = np.diag(gram) <= n_rows * (1e-15 * values[0]) ** 2
+
+    intercept = np.flatnonzero(constant & (values[0] != 0))[: 0 if center else 1]
+    for column in np.setdiff1d(np.flatnonzero(constant), intercept):
+        raise ValueError(
+            f"Column {show(names[column])} is constant ({values[0, column]:.10g} in every row "
+            "used), so it carries no information. Leave it out."
+        )
+    gram -= np.outer(total, total) / n_rows
+    if not (center or intercept.size):
+        mean = values[0] + total / n_rows
+        gram += n_rows * np.outer(mean, mean)
+    varying = np.flatnonzero(~constant).tolist()
+    _refuse_collinear(gram[np.ix_(varying, varying)], [names[column] for column in varying])
+
+
+def _refuse_collinear(gram: Floats, names: Sequence[Hashable]) -> None:
+    """Name the first column that the earlier ones explain, by Cholesky's method."""
+    scale = np.sqrt(np.diag(gram))
+    residual = gram / np.outer(scale, scale)
+    for column, name in enumerate(names):
+        residual[column:, column] -= residual[column:, :column] @ residual[column, :column]
+        if residual[column, column] < _COLLINEARITY_TOLERANCE:
+            weights = solve_triangular(
+                residual[:column, :column], residual[column, :column], lower=True, trans="T"
+            )
+            partners = ", ".join(show(names[j]) for j in range(column) if abs(weights[j]) > 1e-5)
+            raise ValueError(
+                f"Column {show(name)} is collinear with {partners}. Leave one of them out."
+            )
+        residual[column:, column] /= np.sqrt(residual[column, column])

@@ -1,0 +1,117 @@
+"""Parallel work and progress bars. No result may depend on the number of workers."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, ClassVar, Self, TypeVar
+
+import joblib
+from threadpoolctl import ThreadpoolController
+
+Task = TypeVar("Task")
+Outcome = TypeVar("Outcome")
+
+
+def run_tasks(
+    function: Callable[[Task], Outcome], tasks: Iterable[Task], n_jobs: int
+) -> list[Outcome]:
+    """Run independent tasks in threads, or on the backend that `joblib.parallel_config` names."""
+    tasks = list(tasks)
+    with single_threaded_blas():
+        parallel = joblib.Parallel(n_jobs if len(tasks) > 1 else 1, prefer="threads")
+        return parallel(map(joblib.delayed(function), tasks))
+
+
+@contextmanager
+def thread_map(n_jobs: int, n_parts: int) -> Iterator[Callable[..., Iterable[Any]]]:
+    """Yield a `map` that shares out the parts of one pass over the data, in order.
+
+    joblib looks for results every 10 ms, which is longer than such a pass takes.
+    """
+    workers = min(joblib.effective_n_jobs(n_jobs), n_parts)
+    if workers <= 1:
+        yield map
+    else:
+        with ThreadPoolExecutor(workers) as pool:
+            yield pool.map
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+class single_threaded_blas:
+    """Keep BLAS from competing with our own threads.
+
+    The limit is global, so it is lifted only when the last of several concurrent fits ends.
+    """
+
+    _lock = threading.Lock()
+    _limit = ExitStack()
+    _users: ClassVar[list[Any]] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
+            self._users.append(self)
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users.remove(self)
+            if not self._users:
+                self._limit.close()
+
+
+class Progress:
+    """A progress bar that tasks advance, and that stops them once its `with` block is left.
+
+    Threads cannot be interrupted, so after Ctrl-C each task ends at its next `advance`.
+
+    Parameters
+    ----------
+    total : int, optional
+    label : str
+    show : bool, optional
+        By default the bar appears in a terminal or notebook once the work has taken two seconds.
+    """
+
+    def __init__(
+        self, total: int | None = None, label: str = "", show: bool | None = False
+    ) -> None:
+        self._ended = False
+        self._lock = threading.Lock()
+        self._bar = None
+        if show or show is None:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(
+                total=total,
+                desc=label,
+                leave=False,
+                delay=0 if show else 2,
+                disable=False if show else None,
+            )
+
+    def advance(self, steps: int = 1) -> None:
+        """Record finished steps."""
+        if self._ended:
+            raise CancelledError
+        if self._bar is not None:
+            with self._lock:
+                self._bar.update(steps)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._ended = True
+        if self._bar is not None:
+            self._bar.close()
+
+    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
+        # A worker in another process cannot reach the bar.
+        return type(self), ()

@@ -1,0 +1,203 @@
+"""The part of statsmodels' results contract that both models meet in the same way."""
+
+import copy
+import re
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from formulaic.errors import FormulaicError
+from formulaic.utils.constraints import LinearConstraints
+from scipy.special import ndtr, ndtri
+from statsmodels.base.model import GenericLikelihoodModelResults, LikelihoodModelResults
+from statsmodels.stats.contrast import ContrastResults
+
+from sgdyn._base import saving
+from sgdyn._base.checks import require_alpha
+from sgdyn._base.model import unsupported
+from sgdyn._base.summary import Summary, number
+from sgdyn._base.types import Floats
+
+
+class Results(GenericLikelihoodModelResults):
+    """Estimates as labelled pandas objects, with Wald tests and lasting storage.
+
+    A subclass provides `_covariance`, `summary`, `_state`, `_from_state` and `_drop_data`, and
+    names its stored kind in the class statement: ``class Mine(Results, kind="mine")``.
+    """
+
+    _kind: ClassVar[str]
+    cov_type = "nonrobust"
+    scale = 1.0
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind:
+            cls._kind = kind
+            saving.KINDS[kind] = cls
+
+    def __init__(self, model: Any, params: Floats) -> None:
+        self.model = model
+        self.params = pd.Series(params, model.param_names)
+        self.nobs = model.nobs
+        self.df_model = model.df_model
+        self.df_resid = model.df_resid
+        self._use_t = False
+        self._cache: dict[str, Any] = {}
+
+    @cached_property
+    def _covariance(self) -> Floats:
+        raise NotImplementedError
+
+    @property
+    def normalized_cov_params(self) -> pd.DataFrame:
+        """The covariance matrix of the estimates."""
+        return pd.DataFrame(self._covariance, self.params.index, self.params.index)
+
+    @property
+    def df_modelwc(self) -> int:
+        """The number of free parameters."""
+        return len(self.params)
+
+    @property
+    def bse(self) -> pd.Series:
+        """Standard errors."""
+        return pd.Series(np.sqrt(np.diag(self._covariance)), self.params.index)
+
+    @property
+    def tvalues(self) -> pd.Series:
+        """Estimates over their standard errors."""
+        return self.params / self.bse
+
+    @property
+    def pvalues(self) -> pd.Series:
+        """Two-sided p-values of `tvalues`, from the normal distribution."""
+        return 2 * ndtr(-self.tvalues.abs())
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return intervals for the parameters.
+
+        Parameters
+        ----------
+        alpha : float, default 0.05
+            The intervals have level 1 - alpha.
+
+        Returns
+        -------
+        DataFrame
+            The lower limit in column 0 and the upper in column 1, as in statsmodels.
+        """
+        require_alpha(alpha)
+        return pd.DataFrame(np.column_stack(self._limits(alpha)), self.params.index)
+
+    def _limits(self, alpha: float) -> tuple[Floats, Floats]:
+        margin = ndtri(1 - alpha / 2) * self.bse.to_numpy()
+        return self.params.to_numpy() - margin, self.params.to_numpy() + margin
+
+    def cov_params(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the covariance matrix of the estimates; arguments are as in statsmodels."""
+        if not (args or kwargs):
+            return self.normalized_cov_params
+        return self._on_arrays().cov_params(*args, **kwargs)
+
+    def t_test(self, r_matrix: Any, *args: Any, **kwargs: Any) -> ContrastResults:
+        """Test linear hypotheses one by one, as in statsmodels, under any printed name."""
+        return self._on_arrays().t_test(self._restrictions(r_matrix), *args, **kwargs)
+
+    def wald_test(self, r_matrix: Any, *args: Any, **kwargs: Any) -> ContrastResults:
+        """Test linear hypotheses jointly, as in statsmodels, under any printed name."""
+        return self._on_arrays().wald_test(self._restrictions(r_matrix), *args, **kwargs)
+
+    def _on_arrays(self) -> LikelihoodModelResults:
+        plain = LikelihoodModelResults(self.model, self.params.to_numpy(), self._covariance)
+        plain.df_resid = self.df_resid
+        return plain
+
+    def _restrictions(self, hypotheses: Any) -> Any:
+        """Parse hypotheses, with aliases for names that are not identifiers."""
+        if isinstance(hypotheses, list) and all(isinstance(item, str) for item in hypotheses):
+            hypotheses = ", ".join(hypotheses)
+        if not isinstance(hypotheses, str):
+            return hypotheses
+        aliases = {name: f"_{position}_" for position, name in enumerate(self.params.index)}
+        longest_first = "|".join(map(re.escape, sorted(aliases, key=len, reverse=True)))
+        text = re.sub(rf"(?<!\w)({longest_first})(?!\w)", lambda hit: aliases[hit[1]], hypotheses)
+        try:
+            parsed = LinearConstraints.from_spec(text, list(aliases.values()))
+        except (KeyError, FormulaicError) as error:
+            raise ValueError(
+                f"Cannot read the hypothesis {hypotheses!r}. It must be linear in the names of "
+                f"`params`, such as {self.params.index[-1]!r}."
+            ) from error
+        return parsed.constraint_matrix, parsed.constraint_values
+
+    def _coefficient_rows(self, labels: dict[str, str], alpha: float) -> list[list[str]]:
+        """Format the usual coefficient table for the parameters in `labels` (name: label)."""
+        limits = self.conf_int(alpha)
+        columns = [self.params, self.bse, self.tvalues, self.pvalues, limits[0], limits[1]]
+        values = pd.concat(columns, axis=1).loc[list(labels)].to_numpy()
+        return [
+            [label, number(coef), number(se), f"{z:.3f}", f"{p:.3f}", number(low), number(high)]
+            for label, (coef, se, z, p, low, high) in zip(labels.values(), values, strict=True)
+        ]
+
+    def summary2(self, *args: Any, **kwargs: Any) -> Summary:
+        """Return the same tables as `summary`."""
+        return self.summary(*args, **kwargs)
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+    bootstrap = get_nlfun = get_prediction = initialize = unsupported
+    t_test_pairwise = wald_test_terms = unsupported
+
+    def save(self, fname: saving.File, remove_data: bool = False) -> None:
+        """Save the result, for `sgdyn.load`.
+
+        Parameters
+        ----------
+        fname : str, path or binary file
+        remove_data : bool, default False
+            Store no row of the data. The result in memory keeps its own.
+        """
+        result = self
+        if remove_data:
+            result = copy.copy(self)
+            result.remove_data()
+        saving.save(result, fname)
+
+    @classmethod
+    def load(cls, fname: saving.File) -> Self:
+        """Load a saved result; see `sgdyn.load`."""
+        return saving.load(fname)
+
+    def remove_data(self) -> None:
+        """Drop every row of the data. The estimates and ``summary()`` remain."""
+        if self.model.endog is None:
+            return
+        self._drop_data()
+        # Other results may share the model.
+        self.model = copy.copy(self.model)
+        for name in self.model._data_attr:
+            setattr(self.model, name, None)
+        self._cache = {}
+
+    def _drop_data(self) -> None:
+        """Compute what `summary` needs from the data, then forget this object's own rows."""
+        raise NotImplementedError
+
+    def _state(self) -> saving.State:
+        """Return all that `_from_state` needs, as arrays, strings, numbers and pandas objects."""
+        raise NotImplementedError
+
+    @classmethod
+    def _from_state(cls, state: saving.State) -> Self:
+        raise NotImplementedError
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return saving.rebuild, (saving.FORMAT_VERSION, self._kind, saving.encode(self._state()))
