@@ -3,6 +3,7 @@
 import os
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 try:
     from sgdyn._native.cpu import supported_levels
@@ -19,3 +20,9 @@ if LEVEL not in supported_levels():
 
 def _load(name: str) -> ModuleType:
     return import_module(f"{__name__}.{name}_{LEVEL}")
+
+
+if TYPE_CHECKING:
+    from sgdyn._native import hmm_kernels as hmm_kernels
+else:
+    hmm_kernels = _load("hmm_kernels")

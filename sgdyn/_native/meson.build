@@ -33,6 +33,8 @@ directives = [
 
 # Each module is built once per vector level, with its own extra C flags.
 modules = {
+  # gcc must vectorise a loop over a tile's 16 lanes before it unrolls it, not after.
+  'hmm_kernels': cc.get_supported_arguments('--param=max-completely-peel-times=8'),
 }
 
 foreach name, module_args : modules

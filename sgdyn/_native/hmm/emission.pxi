@@ -1,0 +1,44 @@
+# What the engine asks of a model for the observations.
+
+from numpy.random cimport bitgen_t
+
+
+cdef class Component:
+    """One half of the model: its parameters, and their update from sums over the panel."""
+
+    cdef Py_ssize_t k_groups
+    cdef Py_ssize_t size, totals_size, scratch_size
+    cdef double* values
+    cdef list memory
+
+    cdef bint prepare(self) noexcept nogil:
+        """Derive what a pass needs from `values`, or return False if they are invalid."""
+        return False
+
+    cdef void finish(self, double* totals, double* scratch) noexcept nogil:
+        """Add to `totals` what a part's pass has left in `scratch`."""
+
+    cdef bint maximize(self, const double* totals) noexcept nogil:
+        """Take the M-step, or return False if a group has collapsed."""
+        return False
+
+    cdef void draw(self, const double* totals, bitgen_t* rng) noexcept nogil:
+        """Draw the parameters given the paths."""
+
+
+cdef class Emission(Component):
+    # Whether `reassign` can keep the totals current from one sweep to the next.
+    cdef bint incremental
+
+    cdef void log_density(self, Py_ssize_t tile, double* out, double* scratch) noexcept nogil:
+        """Write each group's log-density in each lane. Cells with no row may get anything."""
+
+    cdef void accumulate(
+        self, Py_ssize_t tile, const double* weights, double* totals, double* scratch, bitgen_t* rng
+    ) noexcept nogil:
+        """Add a tile to the totals. What is unobserved is drawn if `rng` is set, else averaged."""
+
+    cdef void reassign(
+        self, Py_ssize_t cell, Py_ssize_t old, Py_ssize_t new, double* totals
+    ) noexcept nogil:
+        """Move one row between two groups' totals."""

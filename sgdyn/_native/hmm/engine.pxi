@@ -1,0 +1,364 @@
+# Passes over a panel, and EM.
+
+import numpy as np
+
+from libc.math cimport INFINITY
+from libc.stdint cimport int32_t
+from libc.string cimport memcpy, memset
+from numpy.random cimport bitgen_t
+
+from sgdyn._native.vecmath cimport vlog
+
+cdef enum Task:
+    EVALUATE
+    EXPECT
+    REPORT
+    DECODE
+    SAMPLE
+
+# What one thread needs for one part of the panel.
+cdef struct Workspace:
+    double* gain  # for the block at hand
+    double* filtered
+    double* log_evidence
+    double* future  # for the tile at hand
+    double* weights
+    double* moves
+    double* emission_scratch
+    double* rule_scratch
+    double* totals  # the emission's, the rule's, then the sampler's
+    double loglike
+    Py_ssize_t changes
+    bitgen_t* rng
+
+
+cdef class Engine:
+    """A model's parameters and working memory on one panel. One thread uses it at a time.
+
+    Parts are summed in order, so `mapper`, which may run them in threads, changes no result.
+    """
+
+    cdef Layout layout
+    cdef Emission emission
+    cdef Transitions rule
+    cdef Py_ssize_t k_groups, n_parts, totals_size
+    cdef Workspace workspaces[MAX_PARTS]
+    cdef double* sums
+    cdef list memory
+    cdef Task task
+    cdef bint threaded
+    cdef object mapper
+    cdef readonly double loglike
+
+    # Where REPORT and DECODE write, one row a step
+    cdef double[:, ::1] filtered_out, smoothed_out
+    cdef double[::1] loglike_out
+    cdef int32_t[::1] path_out
+
+    def __init__(self, Layout layout, Emission emission, Transitions rule, mapper=map):
+        cdef Py_ssize_t part, tiles, n = emission.k_groups
+        cdef Workspace* work
+        self.layout, self.emission, self.rule, self.k_groups = layout, emission, rule, n
+        self.mapper, self.threaded = mapper, mapper is not map
+        self.n_parts = len(layout.part_starts) - 1
+        self.totals_size = emission.totals_size + rule.totals_size + n * n
+        self.memory = []
+        self.sums = allocate(self.memory, self.totals_size)
+        for part in range(self.n_parts):
+            tiles = np.max(layout.blocks[layout.part_starts[part]:layout.part_starts[part + 1], 1])
+            work = &self.workspaces[part]
+            work.gain = allocate(self.memory, tiles * n * LANES)
+            work.filtered = allocate(self.memory, tiles * n * LANES)
+            work.log_evidence = allocate(self.memory, tiles * LANES)
+            work.future = allocate(self.memory, n * LANES)
+            work.weights = allocate(self.memory, n * LANES)
+            work.moves = allocate(self.memory, n * n * LANES)
+            work.emission_scratch = allocate(self.memory, emission.scratch_size)
+            work.rule_scratch = allocate(self.memory, rule.scratch_size)
+            work.totals = allocate(self.memory, self.totals_size)
+
+    def set(self, const double[::1] values):
+        """Take the emission's and the rule's values, and return whether they are valid."""
+        if len(values) != self.emission.size + self.rule.size:
+            raise ValueError("wrong number of values")
+        memcpy(self.emission.values, &values[0], self.emission.size * sizeof(double))
+        memcpy(self.rule.values, &values[self.emission.size], self.rule.size * sizeof(double))
+        self.loglike = -INFINITY
+        return self.prepare()
+
+    def get(self):
+        """Return the current values."""
+        cdef double[::1] values = np.empty(self.emission.size + self.rule.size)
+        self.store(&values[0])
+        return values.base
+
+    def evaluate(self):
+        """Return the log-likelihood."""
+        with nogil:
+            self.run(EVALUATE)
+        return self.loglike
+
+    def expect(self):
+        """Take an E-step, and return the emission's totals and the rule's."""
+        with nogil:
+            self.run(EXPECT)
+        totals = np.array(<double[:self.totals_size]>self.sums)
+        middle = self.emission.totals_size
+        return totals[:middle], totals[middle:middle + self.rule.totals_size]
+
+    def em(self, Py_ssize_t iterations, double tol):
+        """Iterate until one gains less than a positive `tol`, and return how many were done.
+
+        `loglike` is then that of the last E-step, or minus infinity if a group has collapsed.
+        """
+        cdef Py_ssize_t done = 0
+        cdef double previous
+        with nogil:
+            while done < iterations:
+                previous = self.loglike
+                self.run(EXPECT)
+                if tol > 0 and self.loglike - previous < tol:
+                    break
+                if not (
+                    self.emission.maximize(self.sums)
+                    and self.rule.maximize(self.sums + self.emission.totals_size)
+                    and self.prepare()
+                ):
+                    self.loglike = -INFINITY
+                    break
+                done += 1
+        return done
+
+    def smooth(self, filtered, smoothed, loglike):
+        """Add each step's probabilities and log-likelihood to the given arrays."""
+        self.filtered_out, self.smoothed_out, self.loglike_out = filtered, smoothed, loglike
+        with nogil:
+            self.run(REPORT)
+
+    def viterbi(self, path):
+        """Write each step's group on the most probable path."""
+        self.path_out = path
+        with nogil:
+            self.run(DECODE)
+
+    cdef bint prepare(self) noexcept nogil:
+        return self.emission.prepare() and self.rule.prepare()
+
+    cdef void store(self, double* values) noexcept nogil:
+        memcpy(values, self.emission.values, self.emission.size * sizeof(double))
+        memcpy(values + self.emission.size, self.rule.values, self.rule.size * sizeof(double))
+
+    cdef int run(self, Task task) except -1 nogil:
+        cdef Py_ssize_t part, i
+        self.task = task
+        if self.threaded:
+            with gil:
+                list(self.mapper(self._visit_part, range(self.n_parts)))
+        else:
+            for part in range(self.n_parts):
+                self.visit_part(part)
+        self.loglike = 0
+        memset(self.sums, 0, self.totals_size * sizeof(double))
+        for part in range(self.n_parts):
+            self.loglike += self.workspaces[part].loglike
+            for i in range(self.totals_size):
+                self.sums[i] += self.workspaces[part].totals[i]
+        return 0
+
+    def _visit_part(self, Py_ssize_t part):
+        with nogil:
+            self.visit_part(part)
+
+    cdef void visit_part(self, Py_ssize_t part) noexcept nogil:
+        cdef Workspace* work = &self.workspaces[part]
+        cdef const Block* block
+        cdef Py_ssize_t index
+        work.loglike = 0
+        if self.task == EXPECT:
+            memset(work.totals, 0, self.totals_size * sizeof(double))
+        for index in range(self.layout.part_starts[part], self.layout.part_starts[part + 1]):
+            block = self.layout.block(index)
+            self.densities(block, work)
+            if self.task == DECODE:
+                self.decode(block, work)
+                continue
+            if block.width == LANES:
+                forward(<Wide*>NULL, self, block, work)
+            else:
+                forward(<Single*>NULL, self, block, work)
+            if self.task != EVALUATE:
+                self.go_back(block, work)
+        self.emission.finish(work.totals, work.emission_scratch)
+        self.rule.finish(work.totals + self.emission.totals_size, work.rule_scratch)
+
+    cdef void densities(self, const Block* block, Workspace* work) noexcept nogil:
+        """Fill `gain` with the block's scaled densities, which are 1 where there is no row."""
+        cdef Py_ssize_t tile, cell, k, n = self.k_groups
+        cdef double* densities
+        for tile in range(block.n_tiles):
+            densities = work.gain + tile * n * LANES
+            self.emission.log_density(block.first_tile + tile, densities, work.emission_scratch)
+            mask(densities, n, &self.layout.seen[(block.first_tile + tile) * LANES])
+        if self.rule.frozen:
+            # With no way back into a group, evidence against it must not underflow step by step.
+            for cell in range(block.width, block.n_steps * block.width):
+                for k in range(n):
+                    densities = work.gain + place(cell, n) + k * LANES
+                    work.gain[k * LANES + cell % block.width] += densities[0]
+                    densities[0] = 0
+        for tile in range(block.n_tiles):
+            exponentiate(work.gain + tile * n * LANES, n, work.log_evidence + tile * LANES)
+
+    cdef void go_back(self, const Block* block, Workspace* work) noexcept nogil:
+        if block.width == LANES:
+            backward(<Wide*>NULL, self, block, work)
+        else:
+            backward(<Single*>NULL, self, block, work)
+
+    cdef void add_expected(
+        self, const Block* block, Py_ssize_t tile, Workspace* work
+    ) noexcept nogil:
+        cdef Py_ssize_t k, lane, n = self.k_groups, index = block.first_tile + tile
+        cdef double* rule_totals = work.totals + self.emission.totals_size
+        if tile == 0:
+            for k in range(n):
+                for lane in range(block.width):
+                    rule_totals[k] += (
+                        work.weights[k * LANES + lane] * self.layout.live[index * LANES + lane]
+                    )
+        self.rule.accumulate(index, work.moves, rule_totals, work.rule_scratch)
+        mask(work.weights, n, &self.layout.seen[index * LANES])
+        self.emission.accumulate(index, work.weights, work.totals, work.emission_scratch, NULL)
+
+    cdef void report(self, const Block* block, Py_ssize_t tile, Workspace* work) noexcept nogil:
+        cdef Py_ssize_t k, lane, step, n = self.k_groups
+        for lane in range(LANES):
+            step = self.layout.step[(block.first_tile + tile) * LANES + lane]
+            if step >= 0:
+                self.loglike_out[step] += work.log_evidence[tile * LANES + lane]
+                for k in range(n):
+                    self.filtered_out[step, k] += work.filtered[(tile * n + k) * LANES + lane]
+                    self.smoothed_out[step, k] += work.weights[k * LANES + lane]
+
+    cdef void decode(self, const Block* block, Workspace* work) noexcept nogil:
+        """Run Viterbi's recursion: `gain` becomes the best paths' weights, `filtered` their past."""
+        cdef Py_ssize_t cell, here, j, k, best, step, n = self.k_groups
+        cdef Py_ssize_t n_cells = block.n_steps * block.width
+        cdef const int32_t* steps = &self.layout.step[block.first_tile * LANES]
+        cdef const double* matrices = NULL
+        cdef double reach, weight, total
+        for cell in range(n_cells):
+            if cell % LANES == 0:
+                matrices = self.rule.matrices(block.first_tile + cell // LANES, work.rule_scratch)
+            here, total = place(cell, n), 0
+            for k in range(n):
+                reach = self.rule.initial[k * LANES] if cell < block.width else -1
+                for j in range(n if cell >= block.width else 0):
+                    weight = (
+                        work.gain[place(cell - block.width, n) + j * LANES]
+                        * matrices[(j * n + k) * LANES + cell % LANES]
+                    )
+                    if weight > reach:
+                        reach, work.filtered[here + k * LANES] = weight, j
+                work.gain[here + k * LANES] *= reach
+                total += work.gain[here + k * LANES]
+            for k in range(n):
+                work.gain[here + k * LANES] /= total
+
+        for cell in range(n_cells - 1, -1, -1):
+            here, step, best = cell + block.width, steps[cell], 0
+            if step < 0:
+                continue
+            if here < n_cells and steps[here] >= 0:
+                best = <Py_ssize_t>work.filtered[place(here, n) + self.path_out[step + 1] * LANES]
+            else:
+                here = place(cell, n)
+                for k in range(1, n):
+                    if work.gain[here + k * LANES] > work.gain[here + best * LANES]:
+                        best = k
+            self.path_out[step] = best
+
+
+cdef inline void mask(double* tile, Py_ssize_t n, const double* keep) noexcept nogil:
+    cdef Py_ssize_t k, lane
+    cdef double factor[LANES]
+    for lane in range(LANES):
+        factor[lane] = keep[lane]
+    for k in range(n):
+        for lane in range(LANES):
+            tile[k * LANES + lane] *= factor[lane]
+
+
+cdef inline void fill(double* values, Py_ssize_t size, double value) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(size):
+        values[i] = value
+
+
+cdef inline Py_ssize_t tile_end(const Block* block, Py_ssize_t tile) noexcept nogil:
+    return min((tile + 1) * LANES, block.n_steps * block.width)
+
+
+cdef void forward(Width* kind, Engine engine, const Block* block, Workspace* work) noexcept nogil:
+    cdef Py_ssize_t tile, cell, lane, n = engine.k_groups, width = lanes_of(kind)
+    cdef const double* before = engine.rule.initial
+    cdef const double* matrices
+    cdef double* log_evidence
+    cdef double evidence[LANES]
+    cdef double loglike[LANES]
+    fill(loglike, LANES, 0)
+    for tile in range(block.n_tiles):
+        matrices = engine.rule.matrices(block.first_tile + tile, work.rule_scratch)
+        fill(evidence, LANES, 1)
+        cell = tile * LANES
+        while cell < tile_end(block, tile):
+            lane = cell - tile * LANES
+            filter_step(
+                kind,
+                n,
+                before,
+                matrices + lane if cell else NULL,
+                work.gain + place(cell, n),
+                work.filtered + place(cell, n),
+                evidence + lane,
+            )
+            before = work.filtered + place(cell, n)
+            cell += width
+        if engine.task != SAMPLE:
+            log_evidence = work.log_evidence + tile * LANES
+            for lane in range(LANES):
+                log_evidence[lane] += vlog(evidence[lane])
+                loglike[lane] += log_evidence[lane]
+    for lane in range(LANES):
+        work.loglike += loglike[lane]
+
+
+cdef void backward(Width* kind, Engine engine, const Block* block, Workspace* work) noexcept nogil:
+    cdef Py_ssize_t tile, cell, lane, n = engine.k_groups, width = lanes_of(kind)
+    cdef const double* matrices
+    fill(work.future, n * LANES, 1)
+    if width < LANES:
+        # The recursion does not reach the padding of a narrow block's last tile.
+        fill(work.moves, n * n * LANES, 0)
+    for tile in range(block.n_tiles - 1, -1, -1):
+        matrices = engine.rule.matrices(block.first_tile + tile, work.rule_scratch)
+        cell = tile_end(block, tile) - width
+        while cell >= tile * LANES:
+            lane = cell - tile * LANES
+            smooth_step(
+                kind,
+                n,
+                work.filtered + place(max(cell - width, 0), n),
+                matrices + lane if cell else NULL,
+                work.gain + place(cell, n),
+                work.filtered + place(cell, n),
+                &engine.layout.live[block.first_tile * LANES + cell],
+                work.future,
+                work.weights + lane,
+                work.moves + lane,
+            )
+            cell -= width
+        if engine.task == EXPECT:
+            engine.add_expected(block, tile, work)
+        else:
+            engine.report(block, tile, work)

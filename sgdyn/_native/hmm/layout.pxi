@@ -1,0 +1,94 @@
+# How a panel lies in memory.
+#
+# A *step* is one period of one firm, observed or not, and sits in a *cell*. LANES cells make a
+# *tile*, which stores each quantity as [variable or group][lane]. A *block* is a run of tiles that
+# holds whole firms: a wide block has one firm in each lane and one period in each tile; a narrow
+# block has a single firm, whose periods run along the lanes. Densities are vectorised in both.
+
+import numpy as np
+
+from libc.stdint cimport int32_t
+
+cdef enum:
+    LANES = 16
+    FOLD = 4  # sums over a tile stop at this many partial sums, which fill one AVX2 register
+    MAX_PARTS = 16
+    ALIGNMENT = 64
+
+TILE = LANES
+MOST_PARTS = MAX_PARTS
+
+# A function that takes a `Width*` is compiled once for each, with its lane loops of known length.
+cdef struct Wide:
+    double lanes[LANES]
+
+cdef struct Single:
+    double lanes[1]
+
+ctypedef fused Width:
+    Wide
+    Single
+
+cdef struct Block:
+    Py_ssize_t first_tile
+    Py_ssize_t n_tiles
+    Py_ssize_t n_steps
+    Py_ssize_t width
+
+
+cdef inline Py_ssize_t lanes_of(Width* kind) noexcept nogil:
+    return sizeof(kind[0]) // sizeof(double)
+
+
+cdef inline Py_ssize_t place(size_t cell, Py_ssize_t rows) noexcept nogil:
+    """Where a cell's first entry is, in tiles of `rows` entries a cell."""
+    return cell // LANES * rows * LANES + cell % LANES
+
+
+cdef inline double fold(const double* tile_row, Py_ssize_t lane) noexcept nogil:
+    return (tile_row[lane] + tile_row[lane + FOLD]) + (
+        tile_row[lane + 2 * FOLD] + tile_row[lane + 3 * FOLD]
+    )
+
+
+cdef void flush(double* partial, double* totals, Py_ssize_t n) noexcept nogil:
+    """Move n sets of partial sums into their totals."""
+    cdef Py_ssize_t i, lane
+    for i in range(n):
+        for lane in range(FOLD):
+            totals[i] += partial[i * FOLD + lane]
+            partial[i * FOLD + lane] = 0
+
+
+def aligned_zeros(Py_ssize_t size):
+    """Return zeros on cache lines of their own."""
+    cdef double[::1] spare = np.zeros(size + 2 * ALIGNMENT // sizeof(double))
+    cdef Py_ssize_t start = (ALIGNMENT - <size_t>&spare[0] % ALIGNMENT) // sizeof(double)
+    return spare.base[start:start + size]
+
+
+cdef double* allocate(list owner, Py_ssize_t size) except NULL:
+    """Return zeros that last as long as `owner`."""
+    cdef double[::1] zeros = aligned_zeros(max(size, 1))
+    owner.append(zeros)
+    return &zeros[0]
+
+
+cdef class Layout:
+    """The blocks of a panel, in parts that threads can take, and what each cell holds."""
+
+    cdef const Py_ssize_t[:, ::1] blocks
+    cdef const Py_ssize_t[::1] part_starts
+    cdef const int32_t[::1] step  # -1 in padding
+    cdef const double[::1] live  # 0 in padding
+    cdef const double[::1] seen  # 0 in padding and in gaps
+
+    def __init__(self, blocks, part_starts, step, live, seen):
+        self.blocks = blocks
+        self.part_starts = part_starts
+        self.step = step
+        self.live = live
+        self.seen = seen
+
+    cdef inline const Block* block(self, Py_ssize_t index) noexcept nogil:
+        return <const Block*>&self.blocks[index, 0]

@@ -1,0 +1,179 @@
+# The Gibbs sweep.
+#
+# The totals always describe the stored paths. Few cells change group from one sweep to the next,
+# so each change moves its own counts, and the emission's sums are rebuilt only now and then.
+
+import numpy as np
+
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.stdint cimport int32_t
+from libc.string cimport memset
+from numpy.random cimport bitgen_t
+
+cdef enum:
+    SWEEPS_BETWEEN_REBUILDS = 128  # before rounding errors add up
+    CELLS_PER_CHANGE = 5  # with changes more frequent than this, rebuilding is faster
+
+
+cdef class Sampler(Engine):
+    """One chain. `pivot` gives each cell's group in the labelling that all chains are matched to."""
+
+    cdef int32_t[::1] states
+    cdef const int32_t[::1] pivot
+    cdef Py_ssize_t sweeps
+    cdef bint rebuilding
+
+    def __init__(self, layout, emission, rule, pivot, bit_generators, mapper=map):
+        super().__init__(layout, emission, rule, mapper)
+        cdef Py_ssize_t part
+        self.pivot = pivot
+        self.states = np.zeros(len(pivot), dtype=np.int32)
+        self.memory.append(bit_generators)
+        for part in range(self.n_parts):
+            self.workspaces[part].rng = <bitgen_t*>PyCapsule_GetPointer(
+                bit_generators[part].capsule, "BitGenerator"
+            )
+            self.count_first_paths(part)
+
+    def sweep(self, double[:, ::1] draws, int32_t[:, ::1] agreement, Py_ssize_t thin):
+        """Fill each row with the values after `thin` more sweeps, or return False on breakdown.
+
+        A row of `agreement` counts the observed cells by [sampled group][pivot's group].
+        """
+        cdef Py_ssize_t draw, i, n_pairs = self.k_groups * self.k_groups
+        cdef bint valid = True
+        with nogil:
+            for draw in range(draws.shape[0]):
+                for i in range(thin):
+                    valid = valid and self.sweep_once()
+                self.store(&draws[draw, 0])
+                for i in range(n_pairs):
+                    agreement[draw, i] = <int32_t>self.sums[self.totals_size - n_pairs + i]
+        return valid
+
+    def paths(self):
+        """Return each cell's group in the last sweep."""
+        return np.array(self.states)
+
+    cdef bint sweep_once(self) except -1 nogil:
+        cdef Py_ssize_t part, changes = 0
+        for part in range(self.n_parts):
+            changes += self.workspaces[part].changes
+            self.workspaces[part].changes = 0
+        self.rebuilding = (
+            not self.emission.incremental
+            or self.sweeps % SWEEPS_BETWEEN_REBUILDS == 0
+            or changes * CELLS_PER_CHANGE > self.states.shape[0]
+        )
+        if self.rebuilding:
+            for part in range(self.n_parts):
+                memset(self.workspaces[part].totals, 0, self.emission.totals_size * sizeof(double))
+        self.run(SAMPLE)
+        self.emission.draw(self.sums, self.workspaces[0].rng)
+        self.rule.draw(self.sums + self.emission.totals_size, self.workspaces[0].rng)
+        self.sweeps += 1
+        return self.prepare()
+
+    cdef void go_back(self, const Block* block, Workspace* work) noexcept nogil:
+        if self.task != SAMPLE:
+            Engine.go_back(self, block, work)
+        elif block.width == LANES:
+            sample_backward(<Wide*>NULL, self, block, work)
+        else:
+            sample_backward(<Single*>NULL, self, block, work)
+
+    cdef void count_first_paths(self, Py_ssize_t part) noexcept:
+        """Count the paths that a chain starts with, which stay in group 0."""
+        cdef Py_ssize_t index, cell, first
+        cdef const Block* block
+        for index in range(self.layout.part_starts[part], self.layout.part_starts[part + 1]):
+            block = self.layout.block(index)
+            first = block.first_tile * LANES
+            for cell in range(first, first + block.n_tiles * LANES):
+                if self.layout.live[cell]:
+                    self.count_arrival(block, cell, 1, self.workspaces[part].totals)
+
+    cdef inline void count_arrival(
+        self, const Block* block, Py_ssize_t cell, double weight, double* totals
+    ) noexcept nogil:
+        """Count a cell's stored group: as a first group or a move, and against the pivot."""
+        cdef Py_ssize_t state = self.states[cell], n = self.k_groups
+        cdef double* rule_totals = totals + self.emission.totals_size
+        cdef double* agreement = rule_totals + self.rule.totals_size
+        if cell - block.width < block.first_tile * LANES:
+            rule_totals[state] += weight
+        else:
+            self.rule.count(cell, self.states[cell - block.width], state, weight, rule_totals)
+        agreement[state * n + self.pivot[cell]] += weight * self.layout.seen[cell]
+
+    cdef void change(
+        self, const Block* block, Py_ssize_t cell, int32_t state, Workspace* work
+    ) noexcept nogil:
+        cdef Py_ssize_t old = self.states[cell], after = cell + block.width
+        cdef double* rule_totals = work.totals + self.emission.totals_size
+        self.count_arrival(block, cell, -1, work.totals)
+        self.states[cell] = state
+        self.count_arrival(block, cell, 1, work.totals)
+        if after < (block.first_tile + block.n_tiles) * LANES and self.layout.live[after]:
+            self.rule.count(after, old, self.states[after], -1, rule_totals)
+            self.rule.count(after, state, self.states[after], 1, rule_totals)
+        if self.layout.seen[cell] and not self.rebuilding:
+            self.emission.reassign(cell, old, state, work.totals)
+        work.changes += 1
+
+    cdef void record(
+        self, const Block* block, Py_ssize_t tile, const int32_t* drawn, Workspace* work
+    ) noexcept nogil:
+        cdef Py_ssize_t lane, i, changed = 0, first = tile * LANES
+        cdef const int32_t* states = &self.states[first]
+        cdef const int32_t* steps = &self.layout.step[first]
+        cdef int32_t k, any_differs = 0
+        cdef int32_t differs[LANES]
+        cdef Py_ssize_t lanes[LANES]
+        for lane in range(LANES):
+            differs[lane] = (drawn[lane] != states[lane]) & (steps[lane] >= 0)
+            any_differs |= differs[lane]
+        if any_differs:
+            # Listing the lanes first spares a hard-to-predict branch for each.
+            for lane in range(LANES):
+                lanes[changed] = lane
+                changed += differs[lane]
+            for i in range(changed):
+                self.change(block, first + lanes[i], drawn[lanes[i]], work)
+        if self.rebuilding:
+            for k in range(self.k_groups):
+                for lane in range(LANES):
+                    work.weights[k * LANES + lane] = drawn[lane] == k
+            mask(work.weights, self.k_groups, &self.layout.seen[first])
+            self.emission.accumulate(
+                tile, work.weights, work.totals, work.emission_scratch, work.rng
+            )
+
+
+cdef void sample_backward(
+    Width* kind, Sampler sampler, const Block* block, Workspace* work
+) noexcept nogil:
+    cdef Py_ssize_t tile, cell, lane, n = sampler.k_groups, width = lanes_of(kind)
+    cdef const double* matrices
+    cdef double uniform[LANES]
+    cdef int32_t drawn[LANES]
+    memset(drawn, 0, sizeof(drawn))
+    fill(work.future, n * LANES, 1)
+    for tile in range(block.n_tiles - 1, -1, -1):
+        matrices = sampler.rule.matrices(block.first_tile + tile, work.rule_scratch)
+        for lane in range(LANES):
+            uniform[lane] = work.rng.next_double(work.rng.state)
+        cell = tile_end(block, tile) - width
+        while cell >= tile * LANES:
+            lane = cell - tile * LANES
+            sample_step(
+                kind,
+                n,
+                matrices + lane if cell else NULL,
+                work.filtered + place(cell, n),
+                uniform + lane,
+                work.future,
+                drawn + lane,
+            )
+            cell -= width
+        sampler.record(block, block.first_tile + tile, drawn, work)

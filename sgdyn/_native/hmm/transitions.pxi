@@ -1,0 +1,228 @@
+# How firms move between groups.
+
+import numpy as np
+
+from libc.math cimport exp, log
+from libc.stdint cimport int32_t, int64_t
+from libc.string cimport memset
+from numpy.random cimport bitgen_t
+from numpy.random.c_distributions cimport (
+    binomial_t,
+    random_multinomial,
+    random_standard_exponential,
+    random_standard_gamma,
+)
+
+cdef enum:
+    MAX_GROUPS = 32
+
+MOST_GROUPS = MAX_GROUPS
+
+# No move is less likely than this, so that the scaled filter cannot underflow.
+cdef double FLOOR = 1e-100
+LEAST_PROBABILITY = FLOOR
+
+
+cdef class Transitions(Component):
+    """Values and totals both begin with the first period's distribution."""
+
+    cdef double* initial  # a tile
+    # Whether firms never move. The engine then sums a firm's densities before it filters.
+    cdef bint frozen
+
+    cdef const double* matrices(self, Py_ssize_t tile, double* scratch) noexcept nogil:
+        """Return the probability of each move into the tile's cells, as [from][to][lane]."""
+        return NULL
+
+    cdef void accumulate(
+        self, Py_ssize_t tile, const double* moves, double* totals, double* scratch
+    ) noexcept nogil:
+        """Add the tile's expected moves, laid out as its matrices, to the totals."""
+
+    cdef void count(
+        self, Py_ssize_t cell, Py_ssize_t source, Py_ssize_t target, double weight, double* totals
+    ) noexcept nogil:
+        """Add one sampled move into a cell to the totals."""
+
+
+cdef void draw_dirichlet(double* counts, Py_ssize_t n, bitgen_t* rng) noexcept nogil:
+    """Replace counts by a draw. Logarithms keep small counts from giving a draw of all zeros."""
+    cdef Py_ssize_t k
+    cdef double largest = -1e300, total = 0
+    for k in range(n):
+        counts[k] = (
+            log(random_standard_gamma(rng, counts[k] + 1))
+            - random_standard_exponential(rng) / counts[k]
+        )
+        largest = max(largest, counts[k])
+    for k in range(n):
+        counts[k] = max(exp(counts[k] - largest), FLOOR)
+        total += counts[k]
+    for k in range(n):
+        counts[k] /= total
+
+
+cdef class Tables(Transitions):
+    """A table of probability vectors: the initial one, then the rows of one or more matrices.
+
+    Row r repeats row `sources[r]`, or is fixed where that is -1. With `origin`, a last row is the
+    distribution one period before a firm's first, from which the initial one follows.
+    """
+
+    cdef const Py_ssize_t[::1] sources
+    cdef const int32_t[::1] matrix_of_cell
+    cdef const double[::1] prior_counts
+    cdef bint shared, origin
+    cdef Py_ssize_t n_rows
+    cdef double* shared_tile
+    cdef double* pooled
+
+    def __init__(self, k_groups, sources, matrix_of_cell, frozen, origin, prior_counts=None):
+        self.k_groups, self.sources, self.n_rows = k_groups, sources, len(sources)
+        self.matrix_of_cell, self.shared = matrix_of_cell, matrix_of_cell is None
+        self.frozen, self.origin, self.prior_counts = frozen, origin, prior_counts
+        self.size = self.totals_size = self.n_rows * self.k_groups
+        self.scratch_size = self.k_groups * self.k_groups * LANES
+        self.memory = []
+        self.values = allocate(self.memory, self.size)
+        self.pooled = allocate(self.memory, self.size)
+        self.initial = allocate(self.memory, self.k_groups * LANES)
+        self.shared_tile = allocate(self.memory, self.scratch_size)
+
+    cdef bint prepare(self) noexcept nogil:
+        cdef Py_ssize_t i, j, lane, n = self.k_groups
+        cdef double* values = self.values
+        cdef double entry
+        if self.origin:
+            for i in range(n):
+                values[i] = 0
+                for j in range(n):
+                    values[i] += values[self.size - n + j] * values[n + j * n + i]
+        for i in range(self.size):
+            if not values[i] >= 0:
+                return False
+            if self.sources[i // n] >= 0:
+                values[i] = max(values[i], FLOOR)
+        for i in range(n):
+            entry = max(values[i], FLOOR)
+            for lane in range(LANES):
+                self.initial[i * LANES + lane] = entry
+        for i in range(n * n):
+            entry = values[n + i]
+            for lane in range(LANES):
+                self.shared_tile[i * LANES + lane] = entry
+        return True
+
+    cdef inline Py_ssize_t matrix_start(self, Py_ssize_t cell) noexcept nogil:
+        cdef Py_ssize_t n = self.k_groups
+        return n if self.shared else n + self.matrix_of_cell[cell] * n * n
+
+    cdef const double* matrices(self, Py_ssize_t tile, double* scratch) noexcept nogil:
+        if self.shared:
+            return self.shared_tile
+        cdef Py_ssize_t i, lane
+        cdef const double* matrix
+        for lane in range(LANES):
+            matrix = self.values + self.matrix_start(tile * LANES + lane)
+            for i in range(self.k_groups * self.k_groups):
+                scratch[i * LANES + lane] = matrix[i]
+        return scratch
+
+    cdef void accumulate(
+        self, Py_ssize_t tile, const double* moves, double* totals, double* scratch
+    ) noexcept nogil:
+        cdef Py_ssize_t i, lane, n_moves = self.k_groups * self.k_groups
+        cdef double folded[FOLD]
+        cdef double* counts
+        if self.shared:
+            for i in range(n_moves):
+                for lane in range(FOLD):
+                    folded[lane] = fold(moves + i * LANES, lane)
+                for lane in range(FOLD):
+                    scratch[i * FOLD + lane] += folded[lane]
+            return
+        for lane in range(LANES):
+            counts = totals + self.matrix_start(tile * LANES + lane)
+            for i in range(n_moves):
+                counts[i] += moves[i * LANES + lane]
+
+    cdef void finish(self, double* totals, double* scratch) noexcept nogil:
+        if self.shared:
+            flush(scratch, totals + self.k_groups, self.k_groups * self.k_groups)
+
+    cdef void count(
+        self, Py_ssize_t cell, Py_ssize_t source, Py_ssize_t target, double weight, double* totals
+    ) noexcept nogil:
+        totals[self.matrix_start(cell) + source * self.k_groups + target] += weight
+
+    cdef void pool(self, const double* totals) noexcept nogil:
+        """Gather each row's counts at its source."""
+        cdef Py_ssize_t row, k, n = self.k_groups
+        memset(self.pooled, 0, self.size * sizeof(double))
+        for row in range(self.n_rows):
+            if self.sources[row] >= 0:
+                for k in range(n):
+                    self.pooled[self.sources[row] * n + k] += totals[row * n + k]
+
+    cdef bint maximize(self, const double* totals) noexcept nogil:
+        self.pool(totals)
+        self.normalize()
+        return True
+
+    cdef void normalize(self) noexcept nogil:
+        """Set each row to its source's shares. A row with no counts keeps its values."""
+        cdef Py_ssize_t row, k, n = self.k_groups
+        cdef const double* counts
+        cdef double total
+        for row in range(self.n_rows):
+            if self.sources[row] >= 0:
+                counts, total = self.pooled + self.sources[row] * n, 0
+                for k in range(n):
+                    total += counts[k]
+                if total > 0:
+                    for k in range(n):
+                        self.values[row * n + k] = counts[k] / total
+
+    cdef void draw(self, const double* totals, bitgen_t* rng) noexcept nogil:
+        cdef Py_ssize_t row, k, n = self.k_groups
+        self.pool(totals)
+        if self.origin:
+            self.draw_origins(totals, rng)
+        for row in range(self.n_rows):
+            if self.sources[row] == row:
+                for k in range(row * n, (row + 1) * n):
+                    self.pooled[k] += self.prior_counts[k]
+                draw_dirichlet(self.pooled + row * n, n, rng)
+        self.normalize()
+
+    cdef void draw_origins(self, const double* first_counts, bitgen_t* rng) noexcept nogil:
+        """Take the backward draw to t = 0, at once for all firms that share a first group."""
+        cdef Py_ssize_t j, k, n = self.k_groups, last = self.size - n
+        cdef double weights[MAX_GROUPS]
+        cdef int64_t firms[MAX_GROUPS]
+        cdef binomial_t cache
+        cache.has_binomial = 0
+        for k in range(n):
+            for j in range(n):
+                weights[j] = self.values[last + j] * self.values[n + j * n + k] / self.values[k]
+                firms[j] = 0
+            random_multinomial(rng, <int64_t>first_counts[k], firms, weights, n, &cache)
+            for j in range(n):
+                self.pooled[last + j] += firms[j]
+                self.pooled[n + j * n + k] += firms[j]
+
+
+def simulate_paths(
+    const double[:, ::1] cumulative, const Py_ssize_t[::1] rows, const double[::1] uniform
+):
+    """Draw each step's group from a table of cumulative probabilities.
+
+    A step uses row `rows[step]` plus its previous group, or row 0 alone at a firm's start.
+    """
+    cdef Py_ssize_t[::1] groups = np.zeros(len(rows), dtype=np.intp)
+    cdef Py_ssize_t step, k, row
+    for step in range(len(rows)):
+        row = rows[step] + groups[step - 1] if rows[step] else 0
+        for k in range(cumulative.shape[1] - 1):
+            groups[step] += cumulative[row, k] <= uniform[step]
+    return groups.base

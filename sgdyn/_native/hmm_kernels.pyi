@@ -1,0 +1,91 @@
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sgdyn._base.types import Floats, Integers
+
+TILE: int
+MOST_PARTS: int
+MOST_GROUPS: int
+MOST_VARIABLES: int
+LEAST_PROBABILITY: float
+
+def aligned_zeros(size: int) -> Floats: ...
+
+class Layout:
+    def __init__(
+        self, blocks: Integers, part_starts: Integers, step: Integers, live: Floats, seen: Floats
+    ) -> None: ...
+
+class Component: ...
+class Emission(Component): ...
+class Transitions(Component): ...
+
+class Normal(Emission):
+    def __init__(
+        self,
+        rows: Floats,
+        has_holes: Integers,
+        k_groups: int,
+        diagonal: bool,
+        tied: bool,
+        least_weight: float,
+        least_variance: float,
+        prior: tuple[Floats, ...] | None,
+    ) -> None: ...
+
+class Tables(Transitions):
+    def __init__(
+        self,
+        k_groups: int,
+        sources: Integers,
+        matrix_of_cell: Integers | None,
+        frozen: bool,
+        origin: bool,
+        prior_counts: Floats | None = None,
+    ) -> None: ...
+
+class Engine:
+    @property
+    def loglike(self) -> float: ...
+    def __init__(
+        self,
+        layout: Layout,
+        emission: Emission,
+        rule: Transitions,
+        mapper: Callable[..., Iterable[Any]] = ...,
+    ) -> None: ...
+    def set(self, values: Floats) -> bool: ...
+    def get(self) -> Floats: ...
+    def evaluate(self) -> float: ...
+    def expect(self) -> tuple[Floats, Floats]: ...
+    def em(self, iterations: int, tol: float) -> int: ...
+    def smooth(self, filtered: Floats, smoothed: Floats, loglike: Floats) -> None: ...
+    def viterbi(self, path: Integers) -> None: ...
+
+class Sampler(Engine):
+    def __init__(
+        self,
+        layout: Layout,
+        emission: Emission,
+        rule: Transitions,
+        pivot: Integers,
+        bit_generators: Sequence[np.random.BitGenerator],
+        mapper: Callable[..., Iterable[Any]] = ...,
+    ) -> None: ...
+    def sweep(self, draws: Floats, agreement: Integers, thin: int) -> bool: ...
+    def paths(self) -> Integers: ...
+
+def simulate_paths(cumulative: Floats, rows: Integers, uniform: Floats) -> Integers: ...
+def score_covariance(
+    backward: Floats,
+    slopes: Floats,
+    smoothed: Floats,
+    columns: Integers,
+    scores: Floats,
+    expected: Floats,
+    memory: Floats,
+    partners: Floats,
+    half: Floats,
+) -> None: ...

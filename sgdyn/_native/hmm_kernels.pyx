@@ -1,0 +1,12 @@
+"""The hidden Markov model's EM iterations and Gibbs sweeps: one translation unit, in parts."""
+
+include "hmm/layout.pxi"
+include "hmm/linalg.pxi"
+include "hmm/emission.pxi"
+include "hmm/missing.pxi"
+include "hmm/normal.pxi"
+include "hmm/transitions.pxi"
+include "hmm/steps.pxi"
+include "hmm/engine.pxi"
+include "hmm/sampler.pxi"
+include "hmm/information.pxi"
