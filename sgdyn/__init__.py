@@ -1,5 +1,20 @@
 """Strategic group dynamics and joint count models for the study of competition."""
 
-from sgdyn import datasets
+from importlib.metadata import version
 
-__all__ = ["datasets"]
+from sgdyn import datasets
+from sgdyn._base.saving import load
+from sgdyn._base.versions import show_versions
+from sgdyn.hmm.model import StrategicGroupHMM
+from sgdyn.hmm.prior import GroupPrior
+from sgdyn.hmm.selection import select_groups
+
+__version__ = version("sgdyn")
+__all__ = [
+    "GroupPrior",
+    "StrategicGroupHMM",
+    "datasets",
+    "load",
+    "select_groups",
+    "show_versions",
+]

@@ -82,7 +82,7 @@ class Progress:
     def __init__(
         self, total: int | None = None, label: str = "", show: bool | None = False
     ) -> None:
-        self._ended = False
+        self._ended = threading.Event()
         self._lock = threading.Lock()
         self._bar = None
         if show or show is None:
@@ -98,17 +98,23 @@ class Progress:
 
     def advance(self, steps: int = 1) -> None:
         """Record finished steps."""
-        if self._ended:
+        if self._ended.is_set():
             raise CancelledError
         if self._bar is not None:
             with self._lock:
                 self._bar.update(steps)
 
+    def silent(self) -> Self:
+        """Return a twin for inner work, which stops with this one but does not move its bar."""
+        twin = type(self)()
+        twin._ended = self._ended
+        return twin
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._ended = True
+        self._ended.set()
         if self._bar is not None:
             self._bar.close()
 

@@ -23,10 +23,10 @@ def figure(fig: Figure | None, size: tuple[float, float]) -> Figure:
     return pyplot.figure(figsize=size, layout="constrained")
 
 
-def axes(ax: Axes | None, size: tuple[float, float]) -> tuple[Figure, Axes]:
-    """Return the user's axes, or new ones in a figure of `size` inches, with their figure."""
+def axes(ax: Axes | None, fig: Figure | None, size: tuple[float, float]) -> tuple[Figure, Axes]:
+    """Return the user's axes, or new ones in `figure(fig, size)`, with their figure."""
     if ax is None:
-        ax = figure(None, size).add_subplot()
+        ax = figure(fig, size).add_subplot()
         ax.spines[["top", "right"]].set_visible(False)
     root: Any = ax.figure.figure
     return root, ax

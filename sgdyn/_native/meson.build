@@ -33,8 +33,12 @@ directives = [
 
 # Each module is built once per vector level, with its own extra C flags.
 modules = {
-  # gcc must vectorise a loop over a tile's 16 lanes before it unrolls it, not after.
-  'hmm_kernels': cc.get_supported_arguments('--param=max-completely-peel-times=8'),
+  # gcc must vectorise a loop over a tile's 16 lanes, not unroll it first or make it a memcpy.
+  'hmm_kernels': cc.get_supported_arguments(
+    '--param=max-completely-peel-times=3',
+    '-fno-tree-loop-distribute-patterns',
+    '-fno-loop-unroll-and-jam',
+  ),
 }
 
 foreach name, module_args : modules

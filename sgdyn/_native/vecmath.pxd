@@ -14,12 +14,17 @@ cdef union Bits:
 
 cdef inline double vexp(double x) noexcept nogil:
     """exp(x) to 2 ulp; 0 below -708, and no larger than exp(709)."""
+    cdef double value = exp_in_range(709.0 if x > 709.0 else x)
+    return 0.0 if x < -708.0 else value
+
+
+cdef inline double exp_in_range(double x) noexcept nogil:
+    """exp(x) for x in [-708, 709], and anything outside."""
     cdef double rounder = 6755399441055744.0  # adding 1.5 * 2^52 rounds to an integer
-    cdef double clamped = 709.0 if x > 709.0 else x
     cdef Bits power
-    power.real = clamped * 1.4426950408889634 + rounder
+    power.real = x * 1.4426950408889634 + rounder
     cdef double n = power.real - rounder
-    cdef double r = (clamped - n * 0.6931471803691238) - n * 1.9082149292705877e-10
+    cdef double r = (x - n * 0.6931471803691238) - n * 1.9082149292705877e-10
 
     # Taylor's series to r^13, in groups that the processor can overlap.
     cdef double r2 = r * r, r4 = r2 * r2
@@ -31,7 +36,7 @@ cdef inline double vexp(double x) noexcept nogil:
     cdef double series = 1.0 + (r + r2 * (low + r4 * (mid + r4 * high)))
 
     power.integer = (power.integer + 1023) << 52
-    return 0.0 if x < -708.0 else series * power.real
+    return series * power.real
 
 
 cdef inline double vlog(double x) noexcept nogil:

@@ -129,6 +129,22 @@ cdef class Engine:
                 done += 1
         return done
 
+    def fit_groups(self, const int32_t[::1] groups, double blur):
+        """Fit the emission to each cell's given group, or return False if a group collapses.
+
+        Every row also counts in every group with weight `blur`, as does a row of group -1.
+        """
+        cdef Workspace* work = &self.workspaces[0]
+        cdef Py_ssize_t tile
+        cdef bint valid
+        with nogil:
+            memset(self.sums, 0, self.totals_size * sizeof(double))
+            for tile in range(groups.shape[0] // LANES):
+                self.add_groups(tile, &groups[tile * LANES], blur, self.sums, work, NULL)
+            self.emission.finish(self.sums, work.emission_scratch)
+            valid = self.emission.maximize(self.sums) and self.prepare()
+        return valid
+
     def smooth(self, filtered, smoothed, loglike):
         """Add each step's probabilities and log-likelihood to the given arrays."""
         self.filtered_out, self.smoothed_out, self.loglike_out = filtered, smoothed, loglike
@@ -230,6 +246,23 @@ cdef class Engine:
         mask(work.weights, n, &self.layout.seen[index * LANES])
         self.emission.accumulate(index, work.weights, work.totals, work.emission_scratch, NULL)
 
+    cdef void add_groups(
+        self,
+        Py_ssize_t tile,
+        const int32_t* groups,
+        double blur,
+        double* totals,
+        Workspace* work,
+        bitgen_t* rng,
+    ) noexcept nogil:
+        cdef Py_ssize_t lane
+        cdef int32_t k
+        for k in range(self.k_groups):
+            for lane in range(LANES):
+                work.weights[k * LANES + lane] = (groups[lane] == k) + blur
+        mask(work.weights, self.k_groups, &self.layout.seen[tile * LANES])
+        self.emission.accumulate(tile, work.weights, totals, work.emission_scratch, rng)
+
     cdef void report(self, const Block* block, Py_ssize_t tile, Workspace* work) noexcept nogil:
         cdef Py_ssize_t k, lane, step, n = self.k_groups
         for lane in range(LANES):
@@ -241,7 +274,7 @@ cdef class Engine:
                     self.smoothed_out[step, k] += work.weights[k * LANES + lane]
 
     cdef void decode(self, const Block* block, Workspace* work) noexcept nogil:
-        """Run Viterbi's recursion: `gain` becomes the best paths' weights, `filtered` their past."""
+        """Run Viterbi: `gain` becomes the best paths' weights, and `filtered` their past."""
         cdef Py_ssize_t cell, here, j, k, best, step, n = self.k_groups
         cdef Py_ssize_t n_cells = block.n_steps * block.width
         cdef const int32_t* steps = &self.layout.step[block.first_tile * LANES]

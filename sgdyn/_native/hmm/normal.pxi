@@ -11,13 +11,16 @@ from numpy.random.c_distributions cimport random_chisquare, random_standard_norm
 from sgdyn._native.vecmath cimport Input, Output
 
 
-cdef inline double fold_product(const double* x, const double* y, Py_ssize_t lane) noexcept nogil:
-    return (
-        x[lane] * y[lane]
-        + x[lane + FOLD] * y[lane + FOLD]
-        + x[lane + 2 * FOLD] * y[lane + 2 * FOLD]
-        + x[lane + 3 * FOLD] * y[lane + 3 * FOLD]
-    )
+cdef inline void add_product(Input x, Input y, Output partial) noexcept nogil:
+    cdef Py_ssize_t lane
+    for lane in range(FOLD):
+        partial[lane] = (
+            partial[lane]
+            + x[lane] * y[lane]
+            + x[lane + FOLD] * y[lane + FOLD]
+            + x[lane + 2 * FOLD] * y[lane + 2 * FOLD]
+            + x[lane + 3 * FOLD] * y[lane + 3 * FOLD]
+        )
 
 
 cdef void add_moments(
@@ -25,38 +28,48 @@ cdef void add_moments(
 ) noexcept nogil:
     cdef Py_ssize_t i, j, lane
     cdef double weighted[LANES]
-    cdef double* products
+    cdef double* products = partial + (1 + p) * FOLD
     for lane in range(FOLD):
         partial[lane] += fold(weight, lane)
     for i in range(p):
+        add_product(weight, rows + i * LANES, partial + (1 + i) * FOLD)
         for lane in range(LANES):
             weighted[lane] = weight[lane] * rows[i * LANES + lane]
-        for lane in range(FOLD):
-            partial[(1 + i) * FOLD + lane] += fold(weighted, lane)
-        products = partial + (1 + p + packed(i, 0)) * FOLD
         for j in range(i if diagonal else 0, i + 1):
-            for lane in range(FOLD):
-                products[j * FOLD + lane] += fold_product(weighted, rows + j * LANES, lane)
+            add_product(weighted, rows + j * LANES, products + j * FOLD)
+        products += (i + 1) * FOLD
 
 
 cdef void mahalanobis(
     Input rows, Input whitener, Input centre, Py_ssize_t p, bint diagonal, Output out
 ) noexcept nogil:
-    """Write |whitener row - centre|^2 for each lane."""
-    cdef Py_ssize_t i, j, lane
-    cdef double white[LANES]
+    """Write |whitener row - centre|^2 for each lane.
+
+    Two rows of the whitener go at once: they share loads, and keep the multipliers busy.
+    """
+    cdef Py_ssize_t i = p % 2, j, lane
+    cdef double upper[LANES]
+    cdef double lower[LANES]
     cdef double total[LANES]
+    cdef const double* first
+    cdef const double* second
+    cdef double slope = whitener[0] * i, offset = centre[0] * i
     for lane in range(LANES):
-        total[lane] = 0
-    for i in range(p):
+        upper[lane] = slope * rows[lane] - offset
+        total[lane] = upper[lane] * upper[lane]
+    while i < p:
+        first = whitener + packed(i, 0)
+        second = first + i + 1
         for lane in range(LANES):
-            white[lane] = whitener[i] * rows[i * LANES + lane] - centre[i]
-        for j in range(0 if diagonal else i):
+            upper[lane] = -centre[i]
+            lower[lane] = second[i + 1] * rows[(i + 1) * LANES + lane] - centre[i + 1]
+        for j in range(i if diagonal else 0, i + 1):
             for lane in range(LANES):
-                white[lane] += whitener[j] * rows[j * LANES + lane]
+                upper[lane] += first[j] * rows[j * LANES + lane]
+                lower[lane] += second[j] * rows[j * LANES + lane]
         for lane in range(LANES):
-            total[lane] += white[lane] * white[lane]
-        whitener += i + 1
+            total[lane] += upper[lane] * upper[lane] + lower[lane] * lower[lane]
+        i += 2
     for lane in range(LANES):
         out[lane] = total[lane]
 

@@ -16,7 +16,7 @@ cdef enum:
 
 
 cdef class Sampler(Engine):
-    """One chain. `pivot` gives each cell's group in the labelling that all chains are matched to."""
+    """One chain. `pivot` has each cell's group in the labelling that all chains share."""
 
     cdef int32_t[::1] states
     cdef const int32_t[::1] pivot
@@ -127,7 +127,7 @@ cdef class Sampler(Engine):
         cdef Py_ssize_t lane, i, changed = 0, first = tile * LANES
         cdef const int32_t* states = &self.states[first]
         cdef const int32_t* steps = &self.layout.step[first]
-        cdef int32_t k, any_differs = 0
+        cdef int32_t any_differs = 0
         cdef int32_t differs[LANES]
         cdef Py_ssize_t lanes[LANES]
         for lane in range(LANES):
@@ -141,13 +141,7 @@ cdef class Sampler(Engine):
             for i in range(changed):
                 self.change(block, first + lanes[i], drawn[lanes[i]], work)
         if self.rebuilding:
-            for k in range(self.k_groups):
-                for lane in range(LANES):
-                    work.weights[k * LANES + lane] = drawn[lane] == k
-            mask(work.weights, self.k_groups, &self.layout.seen[first])
-            self.emission.accumulate(
-                tile, work.weights, work.totals, work.emission_scratch, work.rng
-            )
+            self.add_groups(tile, drawn, 0, work.totals, work, work.rng)
 
 
 cdef void sample_backward(

@@ -3,7 +3,7 @@
 
 from libc.stdint cimport int32_t
 
-from sgdyn._native.vecmath cimport Input, Output, vexp
+from sgdyn._native.vecmath cimport Input, Output, exp_in_range
 
 # A group this far below the best in log-density cannot be rescued by two moves at the FLOOR.
 # Rounding it to zero keeps slow subnormal numbers out of the recursions.
@@ -14,7 +14,6 @@ cdef inline void exponentiate(Output densities, Py_ssize_t n, Output log_scale) 
     """Turn a tile's log-densities into densities whose largest is 1."""
     cdef Py_ssize_t k, lane
     cdef double largest[LANES]
-    cdef double gap
     for lane in range(LANES):
         largest[lane] = densities[lane]
     for k in range(1, n):
@@ -22,8 +21,9 @@ cdef inline void exponentiate(Output densities, Py_ssize_t n, Output log_scale) 
             largest[lane] = max(largest[lane], densities[k * LANES + lane])
     for k in range(n):
         for lane in range(LANES):
-            gap = densities[k * LANES + lane] - largest[lane]
-            densities[k * LANES + lane] = vexp(-1000 if gap < NEGLIGIBLE else gap)
+            densities[k * LANES + lane] -= largest[lane]
+    for k in range(n * LANES):
+        densities[k] = pick(densities[k] < NEGLIGIBLE, 0, exp_in_range(densities[k]))
     for lane in range(LANES):
         log_scale[lane] = largest[lane]
 

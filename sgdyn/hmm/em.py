@@ -1,0 +1,148 @@
+"""Climbing to one local maximum by EM."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sgdyn._base.parallel import Progress
+from sgdyn._base.types import Floats
+from sgdyn._native import hmm_kernels
+from sgdyn.hmm.information import departures
+from sgdyn.hmm.likelihood import Likelihood
+
+# A fit has converged when no derivative exceeds this, in standard errors at known membership.
+GRADIENT_TOLERANCE = 1e-3
+# A probability behind fewer expected moves than this is tried at exactly 0.
+_NEGLIGIBLE_COUNT = 1e-3
+_ITERATIONS_PER_LEAP = 3
+
+
+class Run(NamedTuple):
+    """Where EM has got to. `loglike` is minus infinity if a group has collapsed."""
+
+    values: Floats
+    loglike: float
+    iterations: int = 0
+
+
+def iterate(
+    likelihood: Likelihood,
+    engine: hmm_kernels.Engine,
+    values: Floats,
+    maxiter: int,
+    tol: float,
+    progress: Progress,
+) -> Run:
+    """Run plain EM. The log-likelihood is that of the last E-step."""
+    if not engine.set(values):
+        return Run(values, -np.inf)
+    done = 0
+    while done < maxiter:
+        batch = min(likelihood.passes_per_call, maxiter - done)
+        finished = engine.em(batch, tol)
+        done += finished
+        progress.advance(0)
+        if finished < batch:
+            break
+    return Run(engine.get(), engine.loglike, done)
+
+
+def accelerate(
+    likelihood: Likelihood,
+    engine: hmm_kernels.Engine,
+    values: Floats,
+    maxiter: int,
+    tol: float,
+    progress: Progress,
+) -> Run:
+    """Run EM with squared extrapolation (Varadhan and Roland 2008), which never loses height."""
+    size, done, reach = likelihood.emission.size, 0, 4.0
+
+    def leap(start: Floats) -> Run:
+        nonlocal done
+        run = iterate(likelihood, engine, start, _ITERATIONS_PER_LEAP, 0, progress)
+        done += run.iterations
+        return run
+
+    current = leap(values)
+    while done < maxiter and current.loglike > -np.inf:
+        middle = leap(current.values)
+        if not middle.loglike - current.loglike >= tol * _ITERATIONS_PER_LEAP:
+            return middle._replace(iterations=done)
+        last = leap(middle.values)
+        if last.loglike == -np.inf:
+            return last._replace(iterations=done)
+        step = middle.values - current.values
+        bend = last.values - middle.values - step
+        length = min(float(np.linalg.norm(step) / (np.linalg.norm(bend) + 1e-150)), reach)
+        target = current.values + 2 * length * step + length**2 * bend
+        # A probability that overshoots 0 only shrinks, for EM could not bring it back.
+        target[size:] = np.maximum(target[size:], last.values[size:] / 100)
+        table = likelihood.rule.table(target)
+        table /= table.sum(axis=1, keepdims=True)
+        trial = leap(target) if length > 1 else last
+        if trial.loglike >= last.loglike:
+            current, reach = trial, reach * (4 if length == reach else 1)
+        else:
+            current, reach = last, max(length / 4, 2)
+    return current._replace(iterations=done)
+
+
+def polish(
+    likelihood: Likelihood,
+    engine: hmm_kernels.Engine,
+    values: Floats,
+    maxiter: int,
+    tol: float,
+    progress: Progress,
+) -> Run:
+    """Climb until the gradient vanishes, with probabilities that tend to 0 set to exactly 0."""
+    rule, done = likelihood.rule, 0
+    lifted = np.zeros((len(rule.sources), rule.k_groups), dtype=bool)
+    while True:
+        run = accelerate(likelihood, engine, values, maxiter - done, tol, progress)
+        done += max(run.iterations, 1)
+        if run.loglike == -np.inf or done >= maxiter:
+            return run._replace(iterations=done)
+        engine.set(run.values)
+        totals = engine.expect()
+        counts, growth = _growth(likelihood, run.values, totals)
+        values = run.values.copy()
+        table = rule.table(values)
+        at_zero = table <= hmm_kernels.LEAST_PROBABILITY
+        # EM scales a probability, so it neither reaches 0 nor leaves it in good time.
+        drop = (counts < _NEGLIGIBLE_COUNT) & (growth < 0) & ~at_zero & ~lifted
+        lift = (counts < _NEGLIGIBLE_COUNT / 10) & (growth > GRADIENT_TOLERANCE) & ~lifted
+        if drop.any() or lift.any():
+            lifted |= lift
+            table[drop] = 0
+            table += lift * _NEGLIGIBLE_COUNT / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+            table /= table.sum(axis=1, keepdims=True)
+        elif largest_gradient(likelihood, values, totals) < GRADIENT_TOLERANCE / 10:
+            return Run(values, engine.loglike, done)
+        else:
+            tol /= 10
+
+
+def _growth(
+    likelihood: Likelihood, values: Floats, totals: tuple[Floats, Floats]
+) -> tuple[Floats, Floats]:
+    """Return the counts behind the probabilities, and the rate at which EM would raise each."""
+    counts = departures(likelihood, totals)
+    trials = counts.sum(axis=1, keepdims=True)
+    current = trials * np.maximum(likelihood.rule.table(values), hmm_kernels.LEAST_PROBABILITY)
+    return counts, np.divide(counts - current, current, np.zeros_like(counts), where=trials > 1e-6)
+
+
+def largest_gradient(
+    likelihood: Likelihood, values: Floats, totals: tuple[Floats, Floats]
+) -> float:
+    """Measure how far the first-order conditions are from holding, free of units."""
+    emission = likelihood.emission
+    free = emission.sources >= 0
+    slope = np.bincount(emission.sources[free], emission.gradient(values, totals[0])[free])
+    information = np.bincount(emission.sources[free], emission.information(values, totals[0])[free])
+    by_emission = abs(slope) / np.sqrt(np.maximum(information, np.finfo(float).tiny))
+    counts, growth = _growth(likelihood, values, totals)
+    # A probability at 0 may press against its bound, but not away from it.
+    return max(by_emission.max(), growth.max(), (abs(growth) * np.sqrt(counts)).max())

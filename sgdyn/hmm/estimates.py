@@ -1,0 +1,234 @@
+"""The estimates that both kinds of fit report, with their intervals."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+
+from sgdyn._base.checks import require_alpha, require_choice, show
+from sgdyn._base.results import Results
+from sgdyn._base.saving import State
+from sgdyn._base.types import Floats
+from sgdyn.hmm import mobility
+
+if TYPE_CHECKING:
+    from sgdyn.hmm.model import StrategicGroupHMM
+
+_QUANTITIES = ("means", "initial", "transition", "expected_durations", "stationary", "mobility")
+
+
+class GroupEstimates(Results):
+    """Group profiles and the transition matrix, and what follows from them without the data."""
+
+    model: StrategicGroupHMM
+    # Cached attributes that need the data, and that `summary` needs once the data are gone
+    _LASTING: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, model: StrategicGroupHMM, values: Floats) -> None:
+        super().__init__(model, model._parameters.from_values(values))
+        self._values = values
+
+    def _value_limits(self, alpha: float) -> Floats:
+        """Return the lower and upper limits of all values, in the data's units."""
+        raise NotImplementedError
+
+    @cached_property
+    def _plausible_tables(self) -> Floats:
+        """Many rows of the rule's values, spread as their uncertainty is."""
+        raise NotImplementedError
+
+    def _limits(self, alpha: float) -> tuple[Floats, Floats]:
+        lower, upper = self._value_limits(alpha)[:, self.model._parameters.free]
+        return lower, upper
+
+    @property
+    def _natural(self) -> Floats:
+        return self.model._parameters.natural(self._values)
+
+    @property
+    def means(self) -> pd.DataFrame:
+        """Each group's mean of each variable."""
+        means = self.model._emission.means(self._natural)
+        return pd.DataFrame(means, self.model.groups, self.model._sample.variables)
+
+    @property
+    def covariances(self) -> Floats:
+        """Each group's covariance matrix, as a (K, p, p) array."""
+        return self.model._emission.covariances(self._natural)
+
+    @property
+    def initial(self) -> pd.Series:
+        """The distribution of a firm's group in its first observed period."""
+        initial = self.model._rule.initial(self._natural)
+        return pd.Series(initial, self.model.groups, name="initial")
+
+    @property
+    def transition(self) -> pd.DataFrame:
+        """The probability of moving from the row's group to the column's in one period.
+
+        With ``dynamics="by_period"`` the rows are (period of arrival, group).
+        """
+        rows = self.model._rule.matrices(self._natural).reshape(-1, self.model.k_groups)
+        return pd.DataFrame(rows, self._by_matrix("from"), self.model.groups.rename("to"))
+
+    @property
+    def expected_durations(self) -> pd.Series:
+        """The expected number of periods of a stay in each group, given `transition`."""
+        return self._estimate("expected_durations")
+
+    @property
+    def stationary(self) -> pd.Series:
+        """Each group's long-run share of firms, given `transition`."""
+        return self._estimate("stationary")
+
+    @property
+    def mobility(self) -> Any:
+        """Shorrocks' index of `transition`, (K - trace) / (K - 1); a Series if that is by period.
+
+        It is 0 if no firm moves, and 1 if groups are drawn anew each period.
+        """
+        index = self._estimate("mobility")
+        return index if self.model.dynamics == "by_period" else float(index.iloc[0])
+
+    def _by_matrix(self, *group_levels: str) -> pd.Index:
+        """Label some levels of groups, under the period where each has a matrix of its own."""
+        levels = [self.model.groups.rename(name) for name in group_levels]
+        if self.model.dynamics == "by_period":
+            levels.insert(0, self.model._sample.period_labels()[1:])
+        if len(levels) > 1:
+            return pd.MultiIndex.from_product(levels)
+        return levels[0] if levels else pd.Index(["mobility"])
+
+    def _quantity(self, name: str, values: Floats) -> tuple[Floats, pd.Index]:
+        """Compute a quantity at rows of values in the data's units, and label its entries."""
+        model, rule = self.model, self.model._rule
+        match name:
+            case "means":
+                variables = model._sample.variables.rename("variable")
+                index = pd.MultiIndex.from_product([model.groups, variables])
+                result = model._emission.means(values)
+            case "initial":
+                result, index = rule.initial(values), model.groups
+            case "transition":
+                result, index = rule.matrices(values), self._by_matrix("from", "to")
+            case "expected_durations":
+                result, index = mobility.durations(rule.matrices(values)), self._by_matrix("group")
+            case "stationary":
+                result = mobility.stationary(rule.initial(values), rule.matrices(values))
+                index = self._by_matrix("group")
+            case _:
+                result, index = mobility.shorrocks(rule.matrices(values)), self._by_matrix()
+        return result.reshape(len(values), -1), index
+
+    def _estimate(self, name: str) -> pd.Series:
+        estimate, index = self._quantity(name, self._natural[None])
+        return pd.Series(estimate[0], index, name=name)
+
+    def interval(self, name: str, alpha: float = 0.05) -> pd.DataFrame:
+        """Return a quantity with its confidence or credible interval.
+
+        Parameters
+        ----------
+        name : {"means", "initial", "transition", "expected_durations", "stationary", "mobility"}
+        alpha : float, default 0.05
+            The interval has level 1 - alpha.
+
+        Returns
+        -------
+        DataFrame
+            Columns ``estimate``, ``lower`` and ``upper``, with one row for each entry.
+        """
+        require_choice("name", name, _QUANTITIES)
+        require_alpha(alpha)
+        if name in ("stationary", "mobility"):
+            plausible, _ = self._quantity(name, self._plausible_tables)
+            limits = np.quantile(plausible, [alpha / 2, 1 - alpha / 2], axis=0)
+        elif name == "expected_durations":
+            staying = np.einsum("...kk->...k", self.model._rule.matrices(self._value_limits(alpha)))
+            with np.errstate(divide="ignore"):
+                limits = 1 / (1 - staying.reshape(2, -1))
+        else:
+            limits, _ = self._quantity(name, self._value_limits(alpha))
+        estimate = self._estimate(name)
+        return pd.DataFrame({"estimate": estimate, "lower": limits[0], "upper": limits[1]})
+
+    def _weigh_differences(self, differences: Floats) -> dict[str, Floats]:
+        """Return the evidence on the signs of columns of plausible differences."""
+        raise NotImplementedError
+
+    def test_asymmetry(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Ask whether moving from one group to another is likelier than the reverse.
+
+        Parameters
+        ----------
+        alpha : float, default 0.05
+
+        Returns
+        -------
+        DataFrame
+            For each (from, to): the ``forward`` and ``reverse`` probabilities, their
+            ``difference``, and its ``lower`` and ``upper`` limits. Maximum likelihood adds the
+            two-sided ``pvalue``, and Gibbs the posterior ``probability`` that forward is larger.
+        """
+        require_alpha(alpha)
+        rule, k = self.model._rule, self.model.k_groups
+        matrices, plausible = rule.matrices(self._values), rule.matrices(self._plausible_tables)
+        differences = (plausible - plausible.swapaxes(-1, -2)).reshape(len(plausible), -1)
+        lower, upper = np.quantile(differences, [alpha / 2, 1 - alpha / 2], axis=0)
+        forward, reverse = matrices.ravel(), matrices.swapaxes(-1, -2).ravel()
+        columns = {"forward": forward, "reverse": reverse, "difference": forward - reverse}
+        columns |= {"lower": lower, "upper": upper} | self._weigh_differences(differences)
+        table = pd.DataFrame(columns, self._by_matrix("from", "to"))
+        return table[np.tile(~np.eye(k, dtype=bool).ravel(), rule.n_matrices)]
+
+    def rename_groups(self, names: Mapping[Any, Hashable] | Sequence[Hashable]) -> Self:
+        """Return this result with names for its groups, which then label every table and plot.
+
+        Parameters
+        ----------
+        names : list or dict
+            One name for each group, or new names by the present ones.
+
+        Returns
+        -------
+        results
+            A new object; this one keeps its labels.
+        """
+        groups = self.model.groups
+        if isinstance(names, Mapping | pd.Series):
+            for unknown in set(dict(names)) - set(groups):
+                raise ValueError(f"There is no group {show(unknown)} among {groups.tolist()}.")
+            names = [names.get(group, group) for group in groups]
+        if isinstance(names, str) or len(names) != len(groups):
+            raise ValueError(f"Give {len(groups)} names, one for each group; got {names!r}.")
+        renamed = copy.copy(self)
+        renamed.model = self.model._with(group_names=list(names))
+        renamed.params = self.params.set_axis(renamed.model.param_names)
+        return renamed
+
+    def _drop_data(self) -> None:
+        for name in self._LASTING:
+            getattr(self, name)
+
+    def _state(self) -> State:
+        lasting = {
+            name.lstrip("_"): vars(self)[name] for name in self._LASTING if name in vars(self)
+        }
+        return {"model": self.model._state(), "computed": lasting}
+
+    def _restore_computed(self, state: State) -> Self:
+        for name in self._LASTING:
+            if name.lstrip("_") in state["computed"]:
+                setattr(self, name, state["computed"][name.lstrip("_")])
+        return self
+
+    @staticmethod
+    def _restore_model(state: State) -> StrategicGroupHMM:
+        from sgdyn.hmm.model import StrategicGroupHMM
+
+        return StrategicGroupHMM._from_state(state["model"])

@@ -1,0 +1,266 @@
+"""Results of the Gibbs sampler."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+
+from sgdyn._base.parallel import Progress, thread_map
+from sgdyn._base.saving import State
+from sgdyn._base.types import Floats, Integers, Seed
+from sgdyn.hmm import evidence, plots
+from sgdyn.hmm.prior import GroupPrior
+from sgdyn.hmm.results import GroupResults
+
+if TYPE_CHECKING:
+    from sgdyn.hmm.model import StrategicGroupHMM
+
+MOST_R_HAT = 1.01
+LEAST_EFFECTIVE_DRAWS = 400
+
+
+class GibbsResults(GroupResults, kind="groups-gibbs"):
+    """Results of `StrategicGroupHMM.fit_gibbs`.
+
+    Estimates are posterior means, `bse` holds posterior standard deviations, and intervals are
+    equal-tailed. Membership probabilities are averaged over up to 1,000 evenly spaced draws.
+
+    Attributes
+    ----------
+    params, bse : Series
+        In the data's units.
+    llf : float
+        The log-likelihood at the posterior mean.
+    prior : GroupPrior
+    burn, thin : int
+        The sweeps discarded from each chain, and run for each kept draw.
+    n_modes : int
+        The number of posterior modes that the chains jumped between.
+    """
+
+    _LASTING = (*GroupResults._LASTING, "_n_averaged")
+    cov_type = "posterior"
+    plot_trace = plots.plot_trace
+
+    def __init__(
+        self,
+        model: StrategicGroupHMM,
+        draws: Floats,
+        thin: int,
+        n_modes: int,
+        burn: int,
+        prior: GroupPrior,
+    ) -> None:
+        self._draws = draws
+        # All chains' draws, less eta
+        self._pooled = draws.reshape(-1, draws.shape[-1])[
+            :, : model._emission.size + model._rule.size
+        ]
+        super().__init__(model, self._pooled.mean(axis=0))
+        self.thin, self.n_modes, self.burn, self.prior = thin, n_modes, burn, prior
+
+    @cached_property
+    def draws(self) -> dict[str, Floats]:
+        """Relabelled draws, each of shape (chain, draw, ...), in the data's units.
+
+        The keys are ``means``, ``covariances``, ``transition``, ``initial`` and, with Markov
+        dynamics, ``eta``.
+        """
+        model = self.model
+        natural = model._parameters.natural(self._pooled).reshape(*self._draws.shape[:2], -1)
+        matrices = model._rule.matrices(natural)
+        draws = {
+            "means": model._emission.means(natural).copy(),
+            "covariances": model._emission.covariances(natural),
+            "transition": (matrices if model.dynamics == "by_period" else matrices[:, :, 0]).copy(),
+            "initial": model._rule.initial(natural).copy(),
+        }
+        if model.dynamics == "markov":
+            draws["eta"] = self._draws[..., -model.k_groups :].copy()
+        return draws
+
+    @property
+    def eta(self) -> pd.Series:
+        """The distribution of a firm's group one period before its first row."""
+        if self.model.dynamics != "markov":
+            raise AttributeError("Only dynamics='markov' has a period before the first.")
+        eta = self._draws[..., -self.model.k_groups :].mean(axis=(0, 1))
+        return pd.Series(eta, self.model.groups, name="eta")
+
+    @cached_property
+    def _covariance(self) -> Floats:
+        return np.atleast_2d(np.cov(self.model._parameters.from_values(self._pooled), rowvar=False))
+
+    def _value_limits(self, alpha: float) -> Floats:
+        if (key := f"limits {alpha}") not in self._cache:
+            limits = np.quantile(self._pooled, [alpha / 2, 1 - alpha / 2], axis=0)
+            self._cache[key] = self.model._parameters.natural(limits)
+        return self._cache[key]
+
+    @cached_property
+    def _plausible_tables(self) -> Floats:
+        return self._pooled[:, self.model._emission.size :]
+
+    def _plausible(self, count: int) -> Floats:
+        return self._pooled[:: -(-len(self._pooled) // count)]
+
+    @cached_property
+    def _n_averaged(self) -> int:
+        return self._affordable(1000)
+
+    @property
+    def _averaged(self) -> Floats:
+        return self._plausible(self._n_averaged)
+
+    def _values_to_simulate(self, rng: np.random.Generator) -> Floats:
+        return self._pooled[rng.integers(len(self._pooled))]
+
+    def _weigh_differences(self, differences: Floats) -> dict[str, Floats]:
+        return {"probability": (differences > 0).mean(axis=0)}
+
+    def _positions(self, covariances: bool) -> Integers:
+        """Return where the means, the probabilities and perhaps the covariances are."""
+        emission, rule = self.model._emission, self.model._rule
+        positions = np.arange(emission.size + rule.size)
+        chosen = emission.means(positions).ravel()
+        if covariances:
+            chosen = np.flatnonzero(emission.sources == positions[: emission.size])
+        estimated = rule.free_rows if rule.k_groups > 1 else rule.free_rows[:0]
+        return np.r_[chosen, rule.table(positions)[estimated].ravel()]
+
+    def _diagnose(self, positions: Integers, statistics: tuple[str, ...]) -> pd.DataFrame:
+        from arviz_stats.base import array_stats
+
+        def diagnose(position: int) -> list[float]:
+            series = np.ascontiguousarray(self._draws[..., position])
+            # R-hat needs two chains, so a lone one is compared with itself, half against half.
+            halves = series if len(series) > 1 else series[:, series.size % 2 :].reshape(2, -1)
+            compute = {
+                "r_hat": lambda: array_stats.rhat(halves),
+                "ess_bulk": lambda: array_stats.ess(series, method="bulk"),
+                "ess_tail": lambda: array_stats.ess(series, method="tail", prob=(0.05, 0.95)),
+            }
+            return [float(compute[name]()) for name in statistics]
+
+        with thread_map(-1, len(positions)) as mapper:
+            return pd.DataFrame(mapper(diagnose, positions), positions, statistics)
+
+    def diagnostics(self, covariances: bool = True) -> pd.DataFrame:
+        """Check the chains by rank-normalised split R-hat and effective sample sizes.
+
+        Parameters
+        ----------
+        covariances : bool, default True
+            Whether to include the covariances beside the means and the probabilities.
+
+        Returns
+        -------
+        DataFrame
+            Columns ``r_hat``, ``ess_bulk`` and ``ess_tail``, with one row a quantity.
+        """
+        table = self._diagnose(self._positions(covariances), ("r_hat", "ess_bulk", "ess_tail"))
+        return table.set_axis(pd.Index(self._value_names)[table.index])
+
+    @property
+    def _value_names(self) -> list[str]:
+        model, groups = self.model, list(self.model.groups)
+        return model._emission.names(groups, list(model._sample.variables)) + model._rule.names(
+            groups
+        )
+
+    @cached_property
+    def _mixing(self) -> pd.DataFrame:
+        return self._diagnose(self._positions(covariances=False), ("r_hat", "ess_bulk"))
+
+    @property
+    def converged(self) -> bool:
+        """Whether all means and probabilities have R-hat at most 1.01 and 400 effective draws."""
+        r_hat, effective = self._mixing.r_hat.max(), self._mixing.ess_bulk.min()
+        return bool(r_hat <= MOST_R_HAT and effective >= LEAST_EFFECTIVE_DRAWS)
+
+    def log_marginal_likelihood(
+        self, *, rng: Seed = 0, n_jobs: int = -1, disp: bool | None = None
+    ) -> evidence.MarginalLikelihood:
+        """Estimate the log marginal likelihood by bridge sampling, in the data's units.
+
+        Parameters
+        ----------
+        rng : int or Generator, default 0
+        n_jobs : int, default -1
+        disp : bool, optional
+            Whether to show progress.
+
+        Returns
+        -------
+        MarginalLikelihood
+            The pair of ``value`` and its Monte Carlo ``std_err``.
+        """
+        posterior, generator = self.model._posterior(self.prior), np.random.default_rng(rng)
+        with Progress(len(self._pooled), "Bridge sampling", disp) as progress:
+            value, error = evidence.bridge(posterior, self._draws, generator, n_jobs, progress)
+        return evidence.MarginalLikelihood(value + float(self.model._log_jacobian.sum()), error)
+
+    def to_arviz(self) -> Any:
+        """Return the draws for ArviZ, which must be installed.
+
+        Returns
+        -------
+        arviz.InferenceData or xarray.DataTree
+            Whichever the installed ArviZ works with; its ``posterior`` holds `draws`.
+        """
+        import arviz
+
+        groups, variables = list(self.model.groups), list(self.model._sample.variables)
+        coords = dict.fromkeys(["group", "from", "to"], groups)
+        coords |= dict.fromkeys(["variable", "other_variable"], variables)
+        dims = {
+            "means": ["group", "variable"],
+            "covariances": ["group", "variable", "other_variable"],
+            "transition": ["from", "to"],
+            "initial": ["group"],
+            "eta": ["group"],
+        }
+        if self.model.dynamics == "by_period":
+            coords["period"] = list(self.model._sample.period_labels()[1:].astype(str))
+            dims["transition"].insert(0, "period")
+        posterior = arviz.dict_to_dataset(self.draws, coords=coords, dims=dims)
+        return arviz.convert_to_inference_data(posterior)
+
+    def _describe_fit(self) -> tuple[dict[str, str], list[str]]:
+        chains, draws, _ = self._draws.shape
+        facts = {
+            "Method": "Gibbs sampling",
+            "Chains x draws": f"{chains} x {draws:,}",
+            "Burn-in, thinning": f"{self.burn:,}, {self.thin}",
+            "Largest R-hat": f"{self._mixing.r_hat.max():.3f}",
+            "Smallest bulk ESS": f"{self._mixing.ess_bulk.min():,.0f}",
+            "Log-lik. at mean": f"{self.llf:.3f}",
+            "Prior's units": "standardised" if self.prior.standardize else "the data's",
+        }
+        notes = []
+        if not self.converged:
+            notes.append(
+                f"THE CHAINS HAVE NOT MIXED: R-hat should be at most {MOST_R_HAT} and the "
+                f"effective sample size at least {LEAST_EFFECTIVE_DRAWS}. Raise `draws` or `thin`, "
+                "or try fewer groups, before reporting these estimates."
+            )
+        if self.n_modes > 1:
+            notes.append(f"The estimates average over {self.n_modes} modes of the posterior.")
+        return facts, notes
+
+    def _state(self) -> State:
+        prior = {
+            name: value if value is None or isinstance(value, bool) else np.asarray(value)
+            for name, value in asdict(self.prior).items()
+        }
+        fit = {"draws": self._draws, "thin": self.thin, "n_modes": self.n_modes, "burn": self.burn}
+        return super()._state() | {"fit": fit, "prior": prior}
+
+    @classmethod
+    def _from_state(cls, state: State) -> Self:
+        result = cls(cls._restore_model(state), **state["fit"], prior=GroupPrior(**state["prior"]))
+        return result._restore_computed(state)

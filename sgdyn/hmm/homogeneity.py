@@ -1,0 +1,102 @@
+"""The likelihood-ratio test of one transition matrix against one a period."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtrc
+
+from sgdyn._base.parallel import Progress, run_tasks
+from sgdyn._base.types import Floats
+from sgdyn.hmm import em
+from sgdyn.hmm.layout import TiledPanel
+from sgdyn.hmm.likelihood import Likelihood
+from sgdyn.hmm.newdata import simulate_chains
+from sgdyn.hmm.transitions import ByPeriod, Markov
+
+# The chi-square approximation needs about this many expected moves of each kind in each period.
+_LEAST_EXPECTED_MOVES = 10
+
+
+class HomogeneityTest(NamedTuple):
+    """The test that the transition matrix is the same in every period.
+
+    Attributes
+    ----------
+    statistic, pvalue : float
+        Twice the gain in log-likelihood from one matrix a period, and its p-value.
+    df : int
+        The number of restrictions.
+    method : {"chi2", "bootstrap"}
+        Where the p-value comes from.
+    """
+
+    statistic: float
+    pvalue: float
+    df: int
+    method: str
+
+
+def test_homogeneity(
+    likelihood: Likelihood,
+    values: Floats,
+    nrep: int,
+    rng: np.random.Generator,
+    n_jobs: int,
+    progress: Progress,
+) -> HomogeneityTest:
+    """Test at a fit of either model, by simulation if moves are too rare for the chi-square."""
+    rule, k = likelihood.rule, likelihood.k_groups
+    pooled = replace(likelihood, rule=Markov(k, rule.periods))
+    start = _blurred(likelihood, values, pooled.rule)
+    null, alternative = _fit_both(pooled, start, progress)
+    if not np.isfinite(alternative.loglike):
+        raise ValueError("A group collapses in one of the two models, so they cannot be compared.")
+    statistic = 2 * (max(alternative.loglike, likelihood.loglike(values)) - null.loglike)
+
+    panel = likelihood.panel
+    arriving = np.flatnonzero(~panel.is_first)
+    smoothed = pooled.membership(null.values).smoothed[arriving - 1]
+    at_risk = np.array([np.bincount(panel.period_of_step[arriving], by) for by in smoothed.T]).T
+    at_risk = at_risk[at_risk.sum(axis=1) > 0]
+    df = (len(at_risk) - 1) * k * (k - 1)
+    if (at_risk[:, :, None] * pooled.rule.matrices(null.values)).min() >= _LEAST_EXPECTED_MOVES:
+        return HomogeneityTest(statistic, float(chdtrc(df, statistic)), df, "chi2")
+
+    replicate = partial(_replicate, pooled, null.values, progress)
+    simulated = np.array(run_tasks(replicate, rng.spawn(nrep), n_jobs))
+    # A replication that collapsed counts against rejecting.
+    pvalue = (1 + np.count_nonzero(~(simulated < statistic - 1e-3))) / (1 + nrep)
+    return HomogeneityTest(statistic, float(pvalue), df, "bootstrap")
+
+
+def _blurred(likelihood: Likelihood, values: Floats, rule: Markov) -> Floats:
+    """Return a start under another rule, with no probability at 0."""
+    uniform = 0.01 / likelihood.k_groups
+    initial, matrix = likelihood.rule.initial(values), likelihood.rule.matrices(values).mean(axis=0)
+    table = rule.join(0.99 * initial + uniform, 0.99 * matrix + uniform)
+    return np.r_[values[: likelihood.emission.size], table]
+
+
+def _fit_both(pooled: Likelihood, start: Floats, progress: Progress) -> tuple[em.Run, em.Run]:
+    def climb(likelihood: Likelihood, values: Floats) -> em.Run:
+        return em.accelerate(
+            likelihood, likelihood.engine(guarded=True), values, 1000, 1e-5, progress
+        )
+
+    null = climb(pooled, start)
+    varying = replace(pooled, rule=ByPeriod(pooled.k_groups, pooled.rule.periods))
+    return null, climb(varying, _blurred(pooled, null.values, varying.rule))
+
+
+def _replicate(
+    pooled: Likelihood, values: Floats, progress: Progress, rng: np.random.Generator
+) -> float:
+    panel = pooled.panel
+    rows, _ = simulate_chains(pooled, values, rng)
+    steps = np.flatnonzero(panel.observed)
+    simulated = pooled.on(TiledPanel(rows[steps], steps, panel.lengths, panel.first_periods))
+    null, alternative = _fit_both(simulated, _blurred(pooled, values, pooled.rule), progress)
+    progress.advance()
+    return 2 * (alternative.loglike - null.loglike) if np.isfinite(alternative.loglike) else np.nan

@@ -1,0 +1,138 @@
+"""Standardised rows in the tiles that the kernels read; `_native/hmm/layout.pxi` has the terms."""
+
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from sgdyn._base.types import Flags, Floats, Integers
+from sgdyn._native import hmm_kernels
+
+TILE = hmm_kernels.TILE
+# How many wide tiles take as long as one narrow tile.
+_NARROW_COST = 3
+_TILES_PER_PART = 2048
+
+
+def ranges(starts: Integers, lengths: Integers) -> Integers:
+    """Join the ranges of some starts and lengths."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+class TiledPanel:
+    """Firms' chains, laid out for the kernels.
+
+    Parameters
+    ----------
+    rows : ndarray
+        The observed rows, with NaN in missing cells.
+    steps : ndarray
+        The step of each.
+    lengths, first_periods : ndarray
+        Each firm's number of steps, and the period of its first.
+    """
+
+    def __init__(
+        self, rows: Floats, steps: Integers, lengths: Integers, first_periods: Integers
+    ) -> None:
+        self.lengths, self.first_periods = lengths, first_periods
+        self.n_rows, self.n_variables = rows.shape
+        self.n_firms, self.n_steps = len(lengths), int(lengths.sum())
+        self.first_steps = np.cumsum(lengths) - lengths
+        self.last_steps = self.first_steps + lengths - 1
+
+        blocks, first_cells, widths = _arrange(lengths)
+        n_tiles = int(blocks[:, 1].sum())
+        self.n_cells = n_tiles * TILE
+        self.cell_of_step = (
+            np.repeat(first_cells - self.first_steps * widths, lengths)
+            + np.arange(self.n_steps) * np.repeat(widths, lengths)
+        ).astype(np.int32)
+        self.observed: Flags = np.zeros(self.n_steps, dtype=bool)
+        self.observed[steps] = True
+
+        tile, lane = np.divmod(self.cell_of_step[steps], TILE)
+        self.tiles = hmm_kernels.aligned_zeros(self.n_cells * self.n_variables)
+        self.tiles = self.tiles.reshape(n_tiles, self.n_variables, TILE)
+        self.tiles[tile, :, lane] = rows
+        self.has_holes = np.array(np.isnan(self.tiles).any(axis=(1, 2)), dtype=np.uint8)
+
+        # Parts depend on the data alone, so that the number of threads changes no sum.
+        n_parts = int(np.clip(n_tiles // _TILES_PER_PART, 1, hmm_kernels.MOST_PARTS))
+        part_starts = np.unique(np.searchsorted(blocks[:, 0], np.linspace(0, n_tiles, n_parts + 1)))
+        self.n_parts = len(part_starts) - 1
+        step_of_cell = self.by_cell(np.arange(self.n_steps, dtype=np.int32), fill=-1)
+        live, seen = (step_of_cell >= 0).astype(float), self.by_cell(self.observed.astype(float))
+        self.native = hmm_kernels.Layout(blocks, part_starts, step_of_cell, live, seen)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[np.ndarray, ...]]:
+        steps = np.flatnonzero(self.observed)
+        return type(self), (self.rows(steps), steps, self.lengths, self.first_periods)
+
+    @cached_property
+    def firm_of_step(self) -> Integers:
+        """The firm of each step."""
+        return np.repeat(np.arange(self.n_firms, dtype=np.int32), self.lengths)
+
+    @cached_property
+    def period_of_step(self) -> Integers:
+        """The period of each step."""
+        return ranges(self.first_periods, self.lengths).astype(np.int32)
+
+    @cached_property
+    def is_first(self) -> Flags:
+        """Whether each step is its firm's first."""
+        flags = np.zeros(self.n_steps, dtype=bool)
+        flags[self.first_steps] = True
+        return flags
+
+    def by_cell(self, by_step: np.ndarray, fill: int = 0) -> np.ndarray:
+        """Spread one entry a step over the cells."""
+        cells = np.full(self.n_cells, fill, dtype=by_step.dtype)
+        cells[self.cell_of_step] = by_step
+        return cells
+
+    def rows(self, steps: Integers | slice) -> Floats:
+        """Return the rows of some steps; those of gaps are all NaN."""
+        tile, lane = np.divmod(self.cell_of_step[steps], TILE)
+        rows = self.tiles[tile, :, lane]
+        rows[~self.observed[steps]] = np.nan
+        return rows
+
+    def stretches(self, starts: Integers, lengths: Integers) -> Self:
+        """Return a panel whose firms are stretches of this one's chains."""
+        steps = ranges(starts, lengths)
+        kept = np.flatnonzero(self.observed[steps])
+        return type(self)(self.rows(steps[kept]), kept, lengths, self.period_of_step[starts])
+
+    def select(self, firms: Integers) -> Self:
+        """Return a panel of some firms, which may repeat."""
+        return self.stretches(self.first_steps[firms], self.lengths[firms])
+
+
+def _arrange(lengths: Integers) -> tuple[Integers, Integers, Integers]:
+    """Put firms of similar length side by side, unless padding would cost more than it gains.
+
+    Returns the blocks, and each firm's first cell and distance between cells.
+    """
+    order = np.argsort(-lengths, kind="stable")
+    descending = lengths[order].tolist()
+    narrow_tiles = [0, *np.cumsum(-(-lengths[order] // TILE)).tolist()]
+    blocks, members = [], []
+    position = tile = 0
+    while position < len(order):
+        steps, end = descending[position], min(position + TILE, len(order))
+        if steps > _NARROW_COST * (narrow_tiles[end] - narrow_tiles[position]):
+            end, width = position + 1, 1
+        else:
+            width = TILE
+        blocks.append((tile, -(-steps * width // TILE), steps, width))
+        members.append(end - position)
+        position, tile = end, tile + blocks[-1][1]
+
+    table = np.array(blocks, dtype=np.intp)
+    first_cells, widths = np.empty((2, len(order)), dtype=np.intp)
+    lanes = np.arange(len(order)) - np.repeat(np.cumsum(members) - members, members)
+    first_cells[order] = np.repeat(table[:, 0] * TILE, members) + lanes
+    widths[order] = np.repeat(table[:, 3], members)
+    return table, first_cells, widths

@@ -1,0 +1,245 @@
+"""Results of a maximum-likelihood fit."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from sgdyn._base.checks import require_integer
+from sgdyn._base.parallel import Progress
+from sgdyn._base.saving import State
+from sgdyn._base.types import Floats, Seed
+from sgdyn._native import hmm_kernels
+from sgdyn.hmm import em, homogeneity, information
+from sgdyn.hmm.mobility import score_limit
+from sgdyn.hmm.results import GroupResults
+from sgdyn.hmm.search import Mode
+
+if TYPE_CHECKING:
+    from sgdyn.hmm.model import StrategicGroupHMM
+
+_SIMULATED_TABLES = 20_000
+
+
+class MLResults(GroupResults, kind="groups-ml"):
+    """Results of `StrategicGroupHMM.fit`.
+
+    Attributes
+    ----------
+    params, bse : Series
+        Means, covariances and probabilities in the data's units, with standard errors from the
+        observed information. The probabilities of staying and of the first group follow from the
+        others, and are not listed.
+    llf, aic, bic, icl : float
+        BIC's n is the number of rows.
+    converged : bool
+        Whether the gradient vanishes, or presses a probability against 0.
+    iterations : int
+        The EM iterations of the final run.
+    """
+
+    _LASTING = (*GroupResults._LASTING, "_value_covariance", "_entropy")
+
+    def __init__(
+        self,
+        model: StrategicGroupHMM,
+        values: Floats,
+        *,
+        modes: dict[str, np.ndarray],
+        trials: Floats,
+        converged: bool,
+        iterations: int,
+        cov_type: str,
+    ) -> None:
+        super().__init__(model, values)
+        self._modes, self._trials = modes, trials
+        self.converged, self.iterations, self.cov_type = converged, iterations, cov_type
+
+    @classmethod
+    def _from_modes(cls, model: StrategicGroupHMM, modes: list[Mode], cov_type: str) -> Self:
+        likelihood, best = model._likelihood, modes[0]
+        with likelihood.at(best.values) as engine:
+            totals = engine.expect()
+        gradient = em.largest_gradient(likelihood, best.values, totals)
+        return cls(
+            model,
+            np.where(abs(best.values) <= hmm_kernels.LEAST_PROBABILITY, 0, best.values),
+            modes={
+                "llf": np.array([mode.loglike for mode in modes]) + model._log_jacobian.sum(),
+                "found": np.array([mode.found for mode in modes]),
+                "thin": np.array([mode.thin for mode in modes]),
+                "sizes": np.array([mode.sizes for mode in modes]),
+            },
+            trials=information.departures(likelihood, totals).sum(axis=1),
+            converged=bool(gradient < em.GRADIENT_TOLERANCE),
+            iterations=best.iterations,
+            cov_type=cov_type,
+        )
+
+    @property
+    def mle_retvals(self) -> dict[str, int]:
+        """Convergence and iterations, where statsmodels keeps them."""
+        return {"converged": self.converged, "iterations": self.iterations}
+
+    @property
+    def modes(self) -> pd.DataFrame:
+        """The local maxima that the search met, this one first.
+
+        Each has its ``llf``, its ``gap`` below the first, how many runs ``found`` it, whether it is
+        ``thin`` (has a group of so few rows that it may fit them by chance, which ranks it last),
+        and each group's expected rows.
+        """
+        llf = self._modes["llf"]
+        table = {"llf": llf, "gap": llf[0] - llf}
+        table |= {"found": self._modes["found"], "thin": self._modes["thin"]}
+        for group, sizes in zip(self.model.groups, self._modes["sizes"].T, strict=True):
+            table[f"rows[{group}]"] = sizes
+        return pd.DataFrame(table).rename_axis("mode")
+
+    @cached_property
+    def _entropy(self) -> float:
+        return self.model._likelihood.entropy(self._values, self._membership)
+
+    @property
+    def icl(self) -> float:
+        """BIC plus twice the entropy of the firms' paths, which favours distinct groups."""
+        return self.bic + 2 * self._entropy
+
+    @cached_property
+    def _value_covariance(self) -> Floats:
+        clustered = self.cov_type == "cluster"
+        return information.covariance(self.model._likelihood, self._values, self._trials, clustered)
+
+    @cached_property
+    def _covariance(self) -> Floats:
+        free, units = self.model._parameters.free, self.model._parameters.units
+        return self._value_covariance[np.ix_(free, free)] * np.outer(units, units)
+
+    def _probabilities_at(self, z: Floats) -> Floats:
+        """Return the rule's table with each entry moved `z` standard errors, (row, group) last."""
+        rule = self.model._rule
+        table, variances = rule.table(self._values), rule.table(np.diag(self._value_covariance))
+        moved = score_limit(table, variances, self._trials[:, None], z)
+        return np.where(rule.sources[:, None] >= 0, moved, table)
+
+    def _value_limits(self, alpha: float) -> Floats:
+        z = ndtri([[alpha / 2], [1 - alpha / 2]])
+        emission, errors = self.model._emission, np.sqrt(np.diag(self._value_covariance))
+        limits = self._values + z * errors
+        positive = emission.variances(np.arange(emission.size)).ravel()
+        ratios = errors[positive] / self._values[positive]
+        limits[:, positive] = self._values[positive] * np.exp((z * ratios).clip(-200, 200))
+        limits[:, emission.size :] = self._probabilities_at(z[:, :, None]).reshape(2, -1)
+        return self.model._parameters.natural(limits)
+
+    def _normal_draws(self, count: int, first: int) -> tuple[Floats, Floats]:
+        """Draw the values from `first` on, as standard errors and multiples of them."""
+        covariance = self._value_covariance[first:, first:]
+        if np.isnan(covariance).any():
+            raise ValueError("The estimates are not at a maximum, so they have no intervals.")
+        errors = np.sqrt(np.diag(covariance))
+        divisor = np.where(errors > 0, errors, 1)
+        spreads, axes = np.linalg.eigh(covariance / np.outer(divisor, divisor))
+        root = axes * np.sqrt(spreads.clip(0)) @ axes.T
+        half = np.random.default_rng(0).standard_normal((count // 2, len(errors))) @ root
+        return errors, np.vstack([half, -half])
+
+    def _tables_at(self, z: Floats) -> Floats:
+        """Turn rows of normal draws into tables whose entries have the intervals' spread."""
+        rule = self.model._rule
+        tables = self._probabilities_at(rule.table(z))
+        largest = np.eye(rule.k_groups, dtype=bool)[rule.table(self._values).argmax(axis=1)]
+        tables[:, largest] = (1 - (tables * ~largest).sum(axis=-1)).clip(0)
+        return (tables / tables.sum(axis=-1, keepdims=True)).reshape(len(z), -1)
+
+    @cached_property
+    def _plausible_tables(self) -> Floats:
+        count = int(np.clip(2e6 // self.model._rule.size, 1000, _SIMULATED_TABLES))
+        return self._tables_at(self._normal_draws(count, self.model._emission.size)[1])
+
+    def _plausible(self, count: int) -> Floats:
+        errors, z = self._normal_draws(count, 0)
+        return np.hstack(
+            [self.model._emission.displace(self._values, errors * z), self._tables_at(z)]
+        )
+
+    def _weigh_differences(self, differences: Floats) -> dict[str, Floats]:
+        tail = np.minimum((differences <= 0).sum(axis=0), (differences >= 0).sum(axis=0))
+        return {"pvalue": np.minimum(2 * (tail + 1) / (len(differences) + 1), 1)}
+
+    def test_homogeneity(
+        self, nrep: int = 199, *, rng: Seed = 0, n_jobs: int = -1, disp: bool | None = None
+    ) -> homogeneity.HomogeneityTest:
+        """Test one transition matrix against one a period, from a fit of either model.
+
+        The likelihood ratio is referred to the chi-square distribution if every move is expected
+        ten times in every period, and otherwise to a parametric bootstrap.
+
+        Parameters
+        ----------
+        nrep : int, default 199
+            The bootstrap's replications.
+        rng : int or Generator, default 0
+        n_jobs : int, default -1
+        disp : bool, optional
+            Whether to show progress.
+
+        Returns
+        -------
+        HomogeneityTest
+            With ``statistic``, ``pvalue``, ``df`` and ``method``.
+        """
+        model = self.model
+        moving = model.dynamics in ("markov", "by_period") and model.k_groups > 1
+        if not moving or model._sample.n_periods < 3:
+            raise ValueError(
+                "The test needs two groups, three periods, and dynamics 'markov' or 'by_period'."
+            )
+        likelihood, generator = model._likelihood, np.random.default_rng(rng)
+        with Progress(require_integer("nrep", nrep, 1), "Replications", disp) as progress:
+            return homogeneity.test_homogeneity(
+                likelihood, self._values, nrep, generator, n_jobs, progress
+            )
+
+    def _describe_fit(self) -> tuple[dict[str, str], list[str]]:
+        found, thin, llf = (self._modes[name] for name in ("found", "thin", "llf"))
+        facts = {
+            "Method": "maximum likelihood",
+            "Converged": "yes" if self.converged else "NO",
+            "Runs at this maximum": f"{found[0]:,} of {found.sum():,}",
+            "Log-likelihood": f"{self.llf:.3f}",
+            "AIC": f"{self.aic:.2f}",
+            "BIC (n = rows)": f"{self.bic:.2f}",
+            "Errors": "clustered" if self.cov_type == "cluster" else "observed inf.",
+        }
+        notes = []
+        if not self.converged:
+            notes.append("The gradient has not vanished: these estimates are not a maximum.")
+        if found[0] <= 2 and len(found) > 10:
+            notes.append(
+                "Few runs reached this maximum, so a higher one may exist. Raise `starts`."
+            )
+        if thin[0]:
+            notes.append("A group has too few rows to be trusted. Try fewer groups.")
+        elif (llf[thin] > llf[0]).any():
+            notes.append(
+                "A higher maximum, with a group of very few rows, was set aside: see `modes`."
+            )
+        rule = self.model._rule
+        if (rule.matrices(self._values) == 0).any() and not rule.frozen:
+            notes.append("A move estimated at 0 has the interval of an event that was never seen.")
+        return facts, notes
+
+    def _state(self) -> State:
+        fit = {"modes": self._modes, "trials": self._trials, "cov_type": self.cov_type}
+        fit |= {"converged": self.converged, "iterations": self.iterations}
+        return super()._state() | {"values": self._values, "fit": fit}
+
+    @classmethod
+    def _from_state(cls, state: State) -> Self:
+        result = cls(cls._restore_model(state), state["values"], **state["fit"])
+        return result._restore_computed(state)

@@ -1,0 +1,46 @@
+"""What a transition matrix implies, and intervals for estimated probabilities.
+
+Matrices may have any leading dimensions.
+"""
+
+import numpy as np
+
+from sgdyn._base.types import Floats
+
+
+def durations(matrices: Floats) -> Floats:
+    """Return the expected number of periods of a stay in each group."""
+    leaving = (matrices * (1 - np.eye(matrices.shape[-1]))).sum(axis=-1)
+    return np.divide(1, leaving, np.full_like(leaving, np.inf), where=leaving > 0)
+
+
+def stationary(initial: Floats, matrices: Floats) -> Floats:
+    """Return the long-run shares; `initial` matters only if some groups cannot reach others."""
+    # Staying put half the time leaves the limit as it is, and damps cycles.
+    power = (matrices + np.eye(matrices.shape[-1])) / 2
+    for _ in range(60):
+        previous, power = power, power @ power
+        power /= power.sum(axis=-1, keepdims=True)
+        if np.allclose(previous, power, rtol=1e-12, atol=1e-20):
+            break
+    return np.einsum("...j,...mjk->...mk", initial, power)
+
+
+def shorrocks(matrices: Floats) -> Floats:
+    """Return Shorrocks' index: 0 if no firm moves, 1 if groups are drawn anew each period."""
+    k = matrices.shape[-1]
+    return (k - np.trace(matrices, axis1=-2, axis2=-1)) / max(k - 1, 1)
+
+
+def score_limit(estimate: Floats, variance: Floats, trials: Floats, z: Floats | float) -> Floats:
+    """Return the limit of a probability's interval, `z` standard errors from its estimate.
+
+    This is Wilson's interval for that many trials, widened by whatever the variance holds beyond
+    the binomial's, which uncertain membership adds. It has width at 0 and at 1.
+    """
+    trials = np.maximum(trials, 1e-12)
+    excess = np.maximum(variance - estimate * (1 - estimate) / trials, 0)
+    excess = np.where((estimate == 0) | (estimate == 1), 0, excess)
+    weight = z**2 / trials
+    spread = estimate * (1 - estimate) / trials + weight / trials / 4 + (1 + weight) * excess
+    return np.clip((estimate + weight / 2 + z * np.sqrt(spread)) / (1 + weight), 0, 1)

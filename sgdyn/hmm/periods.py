@@ -1,0 +1,204 @@
+"""The grid of equally spaced periods that a column of times lies on."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import infer_dtype
+
+from sgdyn._base.checks import is_numeric, show
+from sgdyn._base.types import Floats, Integers
+
+# A grid with more empty periods than this, and than occupied ones, comes from a typing error.
+MOST_EMPTY_PERIODS = 20
+
+_NUMBERS = "number"
+_WEEKDAYS = "weekday"
+_UNIT_NAMES = {"Y": "year", "Q": "quarter", "M": "month", "W": "week", "D": "day", "s": "second"}
+
+
+@dataclass(frozen=True)
+class PeriodGrid:
+    """Periods 0, 1, ... at `origin`, `origin + step`, ..., counted in `unit`.
+
+    `unit` is "number", "weekday", or the frequency of a pandas period.
+    """
+
+    unit: str
+    origin: float
+    step: float
+
+    @classmethod
+    def infer(cls, times: pd.Series, firms: Integers) -> tuple[Self, Integers]:
+        """Find the coarsest grid that holds all the times, and return it with each row's period."""
+        codes, distinct = pd.factorize(times)
+        parsed = _parse(pd.Index(distinct, name=times.name))
+        unit = _unit(parsed, codes, firms)
+        ordinals = _ordinals(parsed, unit)
+        grid = cls(unit, ordinals.min().item(), _step(np.unique(ordinals)))
+        periods = grid._locate(ordinals, distinct, times.name)
+        _refuse_empty_grid(periods, distinct, times.name)
+        if isinstance(parsed, pd.DatetimeIndex):
+            grid._refuse_uneven_dates(periods[codes], firms, times.name)
+        return grid, periods[codes]
+
+    def periods(self, times: pd.Series) -> Integers:
+        """Return the period of each of some new times, which may lie before or after the sample."""
+        codes, distinct = pd.factorize(times)
+        parsed = _parse(pd.Index(distinct, name=times.name), plain_numbers=self.unit == _NUMBERS)
+        if self.unit.startswith("Y") and is_numeric(parsed.to_series()):
+            parsed = _parse(parsed.astype(str) + "-12")
+        if (self.unit == _NUMBERS) != is_numeric(parsed.to_series()):
+            raise ValueError(
+                f"Column {show(times.name)} holds times such as {show(distinct[0])}, but the model "
+                f"was fitted on times such as {show(self.labels(np.array([0]))[0])}."
+            )
+        return self._locate(_ordinals(parsed, self.unit), distinct, times.name)[codes]
+
+    def labels(self, periods: Integers) -> pd.Index:
+        """Return the numbers or pandas periods that stand for some periods."""
+        ordinals = self.origin + self.step * np.asarray(periods, dtype=np.int64)
+        if self.unit == _NUMBERS:
+            return pd.Index(ordinals.round(6))
+        if self.unit == _WEEKDAYS:
+            return pd.PeriodIndex(
+                np.busday_offset("1970-01-01", ordinals.astype(np.int64)), freq="D"
+            )
+        return pd.PeriodIndex.from_ordinals(ordinals, freq=self.unit)
+
+    @property
+    def spacing(self) -> str:
+        """The length of one period, in words."""
+        if self.unit == _NUMBERS:
+            return f"{self.step:.4g}"
+        name = _UNIT_NAMES.get(self.unit.partition("-")[0], self.unit)
+        return f"{self.step} {name}{'s' if self.step != 1 else ''}"
+
+    def _locate(self, ordinals: Floats, distinct: pd.Index, name: object) -> Integers:
+        exact = (ordinals - self.origin) / self.step
+        periods = exact.round()
+        error = abs(exact - periods)
+        if error.max() > (0.1 if isinstance(self.step, float) else 0):
+            raise ValueError(
+                f"Column {show(name)} holds {show(distinct[error.argmax()])}, which is off the "
+                f"grid of periods that starts at {self.labels(np.array([0]))[0]} in steps of "
+                f"{self.spacing}. Give equally spaced times."
+            )
+        return periods.astype(np.int64)
+
+    def _refuse_uneven_dates(self, periods: Integers, firms: Integers, name: object) -> None:
+        gaps = _gaps_within_firms(periods, firms)
+        if gaps.size and np.mean(gaps <= 1) < 0.25:
+            raise ValueError(
+                f"The dates in column {show(name)} fit only a grid of {self.spacing}, though a "
+                f"firm's rows are mostly {np.median(gaps):g} times as far apart. Give the period "
+                "itself, such as the fiscal year or `.dt.to_period('Q')`."
+            )
+
+
+def _parse(times: pd.Index, plain_numbers: bool = False) -> pd.Index:
+    """Read distinct times as numbers, dates or periods."""
+    if isinstance(times, pd.CategoricalIndex):
+        times = times.astype(times.categories.dtype)
+    kind = infer_dtype(times)
+    if kind == "period":
+        return pd.PeriodIndex(times)
+    if kind in ("datetime64", "datetime", "date"):
+        return pd.DatetimeIndex(times.astype(object)).tz_localize(None)
+    text = times.astype(str).str.strip().str.upper()
+    numbers = np.asarray(pd.to_numeric(text, errors="coerce"), dtype=np.float64)
+    if (abs(numbers) < 2**53).all():
+        return _parse_numbers(numbers, plain_numbers)
+
+    text = text.str.replace(r"^Q([1-4])\W*(\d{4})$", r"\2Q\1", regex=True)
+    text = text.str.replace(r"^(\d{4})\W*Q([1-4])$", r"\1Q\2", regex=True)
+    if text.str.fullmatch(r"\d{4}Q[1-4]").all():
+        return pd.PeriodIndex(text, freq="Q")
+    # Only dates that begin with the year can be read without guessing which part is the day.
+    iso = text.where(text.str.match(r"\d{4}[-/M]\d")).str.replace("M", "-")
+    dates = pd.to_datetime(iso, format="ISO8601", errors="coerce")
+    if dates.hasnans:
+        unreadable = dates.isna() & ~np.isfinite(numbers) & ~text.str.fullmatch(r"\d{4}Q[1-4]")
+        raise ValueError(
+            f"Column {show(times.name)} holds {show(times[unreadable.argmax()])}, which cannot be "
+            "read as a time like the others. Give numbers, quarters such as '2005Q1' or dates such "
+            "as '2005-03-31', or convert the column with pandas.to_datetime(..., format=...)."
+        )
+    return dates.tz_localize(None)
+
+
+def _parse_numbers(numbers: Floats, plain: bool) -> pd.Index:
+    """Read numbers, of which 20051, 2005.1, 200503 and 20050331 spell quarters and dates."""
+    for factor in () if plain else (1, 10, 100):
+        digits = (numbers * factor).round().astype(np.int64)
+        if not np.allclose(digits, numbers * factor, rtol=0, atol=0.02):
+            continue
+        text = pd.Index(digits).astype(str)
+        if text.str.fullmatch(r"(18|19|20)\d\d[1-4]").all():
+            return pd.PeriodIndex(text.str[:4] + "Q" + text.str[4], freq="Q")
+        if text.str.fullmatch(r"(18|19|20)\d\d(0[1-9]|1[0-2])").all():
+            return pd.to_datetime(text, format="%Y%m")
+        dates = pd.to_datetime(text.where(text.str.len() == 8), format="%Y%m%d", errors="coerce")
+        if not dates.hasnans:
+            return dates
+    return pd.Index(numbers.astype(np.int64) if (numbers % 1 == 0).all() else numbers)
+
+
+def _unit(times: pd.Index, codes: Integers, firms: Integers) -> str:
+    if isinstance(times, pd.PeriodIndex):
+        return times.freqstr
+    if not isinstance(times, pd.DatetimeIndex):
+        return _NUMBERS
+
+    def gaps(unit: str) -> Integers:
+        return _gaps_within_firms(_ordinals(times, unit)[codes], firms)
+
+    seconds = gaps("s")
+    # A repeated date is reported later, as a repeated row.
+    shortest = seconds[seconds > 0].min(initial=2**62) / 86400
+    months = gaps("M")[seconds > 0]
+    if shortest >= 25 and months.all():
+        # Judging firm by firm lets fiscal years end in different months.
+        step = np.gcd.reduce(months, initial=0)
+        return "Y" if step % 12 == 0 else "Q" if step % 3 == 0 else "M"
+    if not gaps("D")[seconds > 0].all():
+        return "s"
+    return _WEEKDAYS if shortest < 2 and (times.dayofweek < 5).all() else "D"
+
+
+def _ordinals(times: pd.Index, unit: str) -> np.ndarray:
+    if unit == _NUMBERS:
+        return times.to_numpy()
+    if unit == _WEEKDAYS:
+        return np.busday_count("1970-01-01", _ordinals(times, "D").astype("datetime64[D]"))
+    periods = times.asfreq(unit) if isinstance(times, pd.PeriodIndex) else times.to_period(unit)
+    return periods.asi8
+
+
+def _step(ordinals: np.ndarray) -> float:
+    """Return the spacing of sorted, distinct ordinals."""
+    gaps = np.diff(ordinals)
+    if not gaps.size:
+        return 1
+    if ordinals.dtype.kind == "i":
+        return int(np.gcd.reduce(gaps))
+    # Fractions such as twelfths are stored rounded, so the whole span measures the step best.
+    return float(gaps.sum() / (gaps / gaps.min()).round().sum())
+
+
+def _gaps_within_firms(ordinals: Integers, firms: Integers) -> Integers:
+    order = np.lexsort((ordinals, firms))
+    return np.diff(ordinals[order])[np.diff(firms[order]) == 0]
+
+
+def _refuse_empty_grid(periods: Integers, distinct: pd.Index, name: object) -> None:
+    occupied, first = np.unique(periods, return_index=True)
+    empty = occupied[-1] + 1 - len(occupied)
+    if empty > max(MOST_EMPTY_PERIODS, len(occupied)):
+        jump = np.diff(occupied).argmax()
+        raise ValueError(
+            f"Column {show(name)} jumps from {show(distinct[first[jump]])} to "
+            f"{show(distinct[first[jump + 1]])}, and no firm is seen in {empty:,} of its "
+            f"{occupied[-1] + 1:,} periods. Correct a mistyped time, or number the periods."
+        )

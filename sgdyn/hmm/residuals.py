@@ -1,0 +1,64 @@
+"""One-step-ahead quantile residuals, and checks on them."""
+
+import numpy as np
+import pandas as pd
+from scipy.special import chdtrc, ndtr, ndtri
+
+from sgdyn._base.parallel import thread_map
+from sgdyn._base.types import Floats, Integers
+from sgdyn.hmm.layout import TiledPanel
+from sgdyn.hmm.likelihood import Likelihood
+
+
+def quantile_residuals(likelihood: Likelihood, values: Floats) -> Floats:
+    """Return each step's normal scores under its forecast from the firm's earlier rows.
+
+    If the model is right, a variable's residuals are independent standard normals.
+    """
+    filtered = likelihood.membership(values).filtered
+    means, deviations = likelihood.emission.marginals(values)
+    residuals = np.empty((likelihood.panel.n_steps, means.shape[1]))
+
+    def fill(steps: Integers) -> None:
+        forecast = likelihood.arrivals(values, filtered, steps).forecast
+        rows = likelihood.panel.rows(steps)
+        # Working in the nearer tail keeps large positive residuals from rounding to infinity.
+        side = np.where(rows > forecast @ means, -1, 1)
+        tails = ndtr(side[:, None] * (rows[:, None] - means) / deviations)
+        tail = np.einsum("nk,nkp->np", forecast, tails)
+        residuals[steps] = side * ndtri(tail.clip(1e-300, 1 - 1e-16))
+
+    chunks = likelihood.chunks()
+    with thread_map(-1, len(chunks)) as mapper:
+        list(mapper(fill, chunks))
+    return residuals
+
+
+def autocorrelation(panel: TiledPanel, residuals: Floats, lag: int) -> tuple[Floats, Integers]:
+    """Return each variable's correlation with itself `lag` periods before, and its pairs."""
+    same_firm = panel.firm_of_step[lag:] == panel.firm_of_step[:-lag]
+    correlations, counts = np.full(residuals.shape[1], np.nan), []
+    for j, column in enumerate(residuals.T):
+        paired = same_firm & ~np.isnan(column[lag:] + column[:-lag])
+        counts.append(np.count_nonzero(paired))
+        if counts[-1] > 2:
+            correlations[j] = np.corrcoef(column[lag:][paired], column[:-lag][paired])[0, 1]
+    return correlations, np.array(counts)
+
+
+def diagnose(panel: TiledPanel, residuals: Floats, variables: pd.Index) -> pd.DataFrame:
+    """Return each variable's moments, Jarque and Bera's test, and its first autocorrelation."""
+    frame = pd.DataFrame(residuals, columns=variables, copy=False)
+    skew, kurtosis = frame.skew(), frame.kurt()
+    correlation, pairs = autocorrelation(panel, residuals, 1)
+    return pd.DataFrame(
+        {
+            "mean": frame.mean(),
+            "std": frame.std(),
+            "skew": skew,
+            "excess_kurtosis": kurtosis,
+            "normality_pvalue": chdtrc(2, frame.count() * (skew**2 + kurtosis**2 / 4) / 6),
+            "autocorrelation": correlation,
+            "autocorrelation_pvalue": chdtrc(1, pairs * correlation**2),
+        }
+    )

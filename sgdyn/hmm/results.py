@@ -1,0 +1,334 @@
+"""What both kinds of fit say about the firms: membership, switches, outcomes and forecasts."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from sgdyn._base.checks import require_alpha, require_integer, show, to_floats
+from sgdyn._base.summary import Summary
+from sgdyn._base.types import Floats, Integers, Seed
+from sgdyn.hmm import newdata, outcomes, plots, residuals, summary, switching
+from sgdyn.hmm.estimates import GroupEstimates
+from sgdyn.hmm.likelihood import Membership
+
+# Questions that smooth the panel at many parameter values spend about this many operations.
+_AVERAGING_OPERATIONS = 3e9
+
+
+class GroupResults(GroupEstimates):
+    """Results of `StrategicGroupHMM`, from either fit."""
+
+    _LASTING: ClassVar[tuple[str, ...]] = ("llf", "_sizes", "_autocorrelation")
+
+    plot_profiles = plots.plot_profiles
+    plot_transitions = plots.plot_transitions
+    plot_membership = plots.plot_membership
+    plot_shares = plots.plot_shares
+    plot_residuals = plots.plot_residuals
+
+    def _plausible(self, count: int) -> Floats:
+        """Return about `count` rows of values, spread as their uncertainty is."""
+        raise NotImplementedError
+
+    @property
+    def _averaged(self) -> Floats:
+        """The rows of values that membership probabilities are averaged over."""
+        return self._values[None]
+
+    def _affordable(self, most: int) -> int:
+        """Return how many passes over the panel are worth a user's wait."""
+        if self.model.endog is None:
+            return most
+        return int(np.clip(_AVERAGING_OPERATIONS / self.model._likelihood.pass_cost, 20, most))
+
+    def _describe_fit(self) -> tuple[dict[str, str], list[str]]:
+        """Return the facts and the notes that the summary has on this kind of fit."""
+        raise NotImplementedError
+
+    @cached_property
+    def llf(self) -> float:
+        """The log-likelihood at `params`."""
+        return self.model.loglike(self.params)
+
+    @cached_property
+    def _membership(self) -> Membership:
+        return self.model._likelihood.membership(self._averaged)
+
+    @cached_property
+    def _sizes(self) -> Floats:
+        return self.model._tiled.observed @ self._membership.smoothed
+
+    @property
+    def sizes(self) -> pd.Series:
+        """The expected number of rows in each group."""
+        return pd.Series(self._sizes, self.model.groups, name="rows")
+
+    def _by_row(self, by_step: Floats, columns: pd.Index) -> pd.DataFrame:
+        panel = self.model._panel
+        return pd.DataFrame(panel.by_row(by_step), panel.index, columns, copy=False)
+
+    def _groups_by_row(self, groups: Integers, index: pd.Index) -> pd.Series:
+        """Label one group a row, where -1 stands for none."""
+        labels = self.model.groups
+        if not labels.equals(pd.RangeIndex(len(labels))):
+            return pd.Series(pd.Categorical.from_codes(groups, labels), index, name="group")
+        series = pd.Series(groups, index, np.int64, "group")
+        return series.astype("Int64").mask(groups < 0) if (groups < 0).any() else series
+
+    @property
+    def smoothed_probabilities(self) -> pd.DataFrame:
+        """Each row's probability of each group, given all of its firm's rows."""
+        return self._by_row(self._membership.smoothed, self.model.groups)
+
+    @property
+    def filtered_probabilities(self) -> pd.DataFrame:
+        """Each row's probability of each group, given its firm's rows up to that period."""
+        return self._by_row(self._membership.filtered, self.model.groups)
+
+    @property
+    def membership(self) -> pd.Series:
+        """Each row's likeliest group, under the input's index."""
+        groups = self._membership.smoothed.argmax(axis=1)
+        return self._groups_by_row(self.model._panel.by_row(groups, -1), self.model._panel.index)
+
+    def viterbi(self) -> pd.Series:
+        """Return each row's group on its firm's most probable path, at `params`.
+
+        Returns
+        -------
+        Series
+            Under the input's index.
+        """
+        path = self.model._likelihood.viterbi(self._values)
+        return self._groups_by_row(self.model._panel.by_row(path, -1), self.model._panel.index)
+
+    @property
+    def shares(self) -> pd.DataFrame:
+        """Each group's expected share of the firms observed in each period."""
+        smoothed, tiled = self._membership.smoothed, self.model._tiled
+        rows = pd.DataFrame(smoothed[tiled.observed], columns=self.model.groups)
+        shares = rows.groupby(tiled.period_of_step[tiled.observed]).mean()
+        return shares.set_axis(self.model._sample.period_labels(shares.index.to_numpy()))
+
+    def switches(self, alpha: float = 0.05) -> pd.DataFrame:
+        """List the changes in `membership` from one row of a firm to its next.
+
+        Parameters
+        ----------
+        alpha : float, default 0.05
+
+        Returns
+        -------
+        DataFrame
+            Under the entity and the time of the first row in the new group: ``from`` and ``to``;
+            the ``probability`` of just that move at just that time, with ``lower`` and ``upper``
+            limits that reflect the uncertain parameters; and ``ever``, the probability that the
+            firm changed group at some time, which stays high when only the timing is in doubt.
+        """
+        require_alpha(alpha)
+        likelihood, groups = self.model._likelihood, self._membership.smoothed.argmax(axis=1)
+        before, after = switching.find_switches(likelihood, groups)
+
+        def chances(values: Floats) -> Floats:
+            membership = likelihood.membership(values)
+            return switching.pair_probabilities(
+                likelihood, values, membership, before, after, groups
+            )
+
+        plausible = np.array([chances(values) for values in self._plausible(self._affordable(200))])
+        lower, upper = np.quantile(plausible, [alpha / 2, 1 - alpha / 2], axis=0)
+        point = plausible.mean(axis=0) if len(self._averaged) > 1 else chances(self._values)
+        few = self._averaged[::10]
+        ever = np.mean([switching.ever_moved(likelihood, values) for values in few], axis=0)
+
+        panel = self.model._panel
+        rows = panel.observed_rows[np.searchsorted(panel.observed_steps, after)]
+        index = pd.MultiIndex.from_arrays([panel.entity.iloc[rows], panel.time.iloc[rows]])
+        table = {
+            "from": self.model.groups[groups[before]],
+            "to": self.model.groups[groups[after]],
+            "probability": point,
+            "lower": np.minimum(lower, point),
+            "upper": np.maximum(upper, point),
+            "ever": np.maximum(ever[likelihood.panel.firm_of_step[after]], point),
+        }
+        return pd.DataFrame(table, index)
+
+    def test_outcome(self, outcome: Any, alpha: float = 0.05) -> outcomes.OutcomeTest:
+        """Compare the groups' means of an outcome, such as the return on assets.
+
+        The outcome is regressed on the membership probabilities. That is unbiased under uncertain
+        membership if it depends on the model's variables only through the group. Errors are
+        clustered by firm and include the uncertainty of the parameters.
+
+        Parameters
+        ----------
+        outcome : Series or array
+            One value for each row of the input, or a Series to be matched to its index. Missing
+            values are left out.
+        alpha : float, default 0.05
+
+        Returns
+        -------
+        OutcomeTest
+            With ``means``, ``differences``, ``statistic`` and ``pvalue``.
+        """
+        require_alpha(alpha)
+        likelihood, panel = self.model._likelihood, self.model._panel
+        require_integer("k_groups", self.model.k_groups, 2)
+        column = panel.align(outcome, "outcome")
+        values = to_floats(column.to_frame())[panel.observed_rows, 0]
+        steps = panel.observed_steps[~np.isnan(values)]
+        if not steps.size or np.nanmin(values) == np.nanmax(values):
+            raise ValueError(f"Column {show(column.name)} does not vary in the rows of the fit.")
+        plausible = self._plausible(self._affordable(100))
+        return outcomes.test_outcome(
+            values[~np.isnan(values)],
+            likelihood.panel.firm_of_step[steps],
+            self._membership.smoothed[steps],
+            (each.smoothed[steps] for each in likelihood.memberships(plausible)),
+            str(column.name),
+            self.model.groups,
+            alpha,
+        )
+
+    @property
+    def _residuals(self) -> Floats:
+        return residuals.quantile_residuals(self.model._likelihood, self._values)
+
+    @property
+    def resid(self) -> pd.DataFrame:
+        """Each cell's normal score under its forecast from the firm's earlier rows.
+
+        If the model is right, a variable's residuals are independent standard normals.
+        """
+        return self._by_row(self._residuals, self.model._sample.variables)
+
+    @cached_property
+    def _autocorrelation(self) -> Floats:
+        """Each variable's residual autocorrelation, and the number of pairs behind it."""
+        likelihood = self.model._likelihood.sample(50_000, np.random.default_rng(0))
+        scores = residuals.quantile_residuals(likelihood, self._values)
+        return np.array(residuals.autocorrelation(likelihood.panel, scores, 1))
+
+    def residual_checks(self) -> pd.DataFrame:
+        """Check `resid` for misfit and autocorrelation.
+
+        Returns
+        -------
+        DataFrame
+            For each variable: the residuals' moments, Jarque and Bera's ``normality_pvalue``, and
+            their first ``autocorrelation`` within firms, with its p-value.
+        """
+        variables = self.model._sample.variables
+        return residuals.diagnose(self.model._likelihood.panel, self._residuals, variables)
+
+    def predict(
+        self,
+        exog: Any = None,
+        which: str = "smoothed",
+        *,
+        entity: Any = None,
+        time: Any = None,
+        history: bool = True,
+    ) -> pd.DataFrame:
+        """Return the membership probabilities of new firms or periods, without a refit.
+
+        Parameters
+        ----------
+        exog : DataFrame or array, optional
+            New rows, in the form that the model was built from. By default, the sample.
+        which : {"smoothed", "filtered"}, default "smoothed"
+        entity, time : str or array, optional
+            As in the model's constructor. By default, the columns of the same names.
+        history : bool, default True
+            Let a firm of the sample continue from its earlier rows there, if the result has them.
+
+        Returns
+        -------
+        DataFrame
+            One column a group, under the index of `exog`.
+        """
+        return newdata.predict(self.model, self._averaged, exog, which, entity, time, history)
+
+    def forecast(
+        self, steps: int = 1, which: str = "membership", *, alpha: float = 0.05, exog: Any = None
+    ) -> pd.DataFrame:
+        """Forecast each firm for the periods after its last row.
+
+        Parameters
+        ----------
+        steps : int, default 1
+            The number of periods.
+        which : {"membership", "mean", "interval"}, default "membership"
+            The groups' probabilities, the variables' means, or the ``lower`` and ``upper`` limits
+            of the variables' prediction intervals.
+        alpha : float, default 0.05
+        exog : DataFrame or array, optional
+            Forecast from these rows, as in `predict`.
+
+        Returns
+        -------
+        DataFrame
+            With one row for each (entity, time).
+        """
+        require_alpha(alpha)
+        steps = require_integer("steps", steps, 1, 10_000)
+        return newdata.forecast(self.model, self._averaged, steps, which, alpha, exog)
+
+    def _values_to_simulate(self, rng: np.random.Generator) -> Floats:
+        return self._values
+
+    def simulate(
+        self, n_firms: int | None = None, n_periods: int | None = None, *, rng: Seed = None
+    ) -> pd.DataFrame:
+        """Draw a new panel from the fitted model; a Gibbs result first draws the parameters.
+
+        Parameters
+        ----------
+        n_firms, n_periods : int, optional
+            The size of a balanced panel. With neither, the panel has the input's rows, gaps and
+            missing cells.
+        rng : int or Generator, optional
+
+        Returns
+        -------
+        DataFrame
+            The variables and the true ``group``, under an (entity, time) index.
+        """
+        sample, generator, shape = self.model._sample, np.random.default_rng(rng), None
+        if n_firms is not None or n_periods is not None:
+            shape = (
+                require_integer("n_firms", sample.n_firms if n_firms is None else n_firms, 1),
+                require_integer(
+                    "n_periods", sample.n_periods if n_periods is None else n_periods, 1
+                ),
+            )
+        values = self._values_to_simulate(generator)
+        frame, groups = newdata.simulate(self.model, values, shape, generator)
+        name = "true_group" if "group" in frame.columns else "group"
+        return frame.assign(**{name: self._groups_by_row(groups, frame.index).array})
+
+    def summary(self, title: str | None = None, alpha: float = 0.05) -> Summary:
+        """Summarise the groups' profiles, their sizes and the moves between them.
+
+        Parameters
+        ----------
+        title : str, optional
+        alpha : float, default 0.05
+            The intervals have level 1 - alpha.
+
+        Returns
+        -------
+        Summary
+            Prints as text, and has ``as_latex`` and ``as_html``.
+        """
+        return summary.summarize(self, title or "Strategic groups: hidden Markov model", alpha)
+
+    def _drop_data(self) -> None:
+        super()._drop_data()
+        self.__dict__.pop("_membership", None)

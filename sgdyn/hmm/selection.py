@@ -1,0 +1,276 @@
+"""Choosing the number of groups, and among rival dynamics and covariances."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from statsmodels.tools.sm_exceptions import ConvergenceWarning
+
+from sgdyn._base.checks import require_integer
+from sgdyn._base.parallel import Progress, run_tasks
+from sgdyn._base.plots import figure
+from sgdyn._base.summary import Summary, Table
+from sgdyn._base.types import Floats, Integers, Seed
+from sgdyn.hmm import information, search
+from sgdyn.hmm.likelihood import Likelihood
+from sgdyn.hmm.ml_results import MLResults
+from sgdyn.hmm.model import CollapseError, StrategicGroupHMM
+from sgdyn.hmm.prior import GroupPrior
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_STARTS_PER_FOLD = 16
+# Each criterion's label, and the sign that makes it better when larger
+_CRITERIA = {
+    "aic": ("AIC", -1),
+    "bic": ("BIC", -1),
+    "icl": ("ICL", -1),
+    "heldout": ("held-out", 1),
+    "log_marginal": ("log marg.", 1),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class GroupSelection:
+    """Rival group models side by side.
+
+    Attributes
+    ----------
+    table : DataFrame
+        One row a model: ``llf``, ``n_params``, ``aic``, ``bic`` and ``icl``; ``heldout``, the
+        log-likelihood of firms left out of the fit, with ``heldout_se``, the standard error of
+        its distance from the best; ``log_marginal`` and its Monte Carlo error ``log_marginal_se``,
+        if asked for; the ``smallest_group``'s rows; and the largest residual ``autocorrelation``.
+        A model that the data do not support has only missing values.
+    results : dict
+        The fits, under the table's labels.
+    notes : list of str
+    """
+
+    table: pd.DataFrame
+    results: dict[Any, MLResults]
+    notes: list[str]
+
+    @property
+    def _criteria(self) -> list[str]:
+        return [name for name in _CRITERIA if name in self.table and self.table[name].notna().any()]
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """The label of the model that each criterion prefers."""
+        return {name: (self.table[name] * _CRITERIA[name][1]).idxmax() for name in self._criteria}
+
+    def summary(self) -> Summary:
+        """Return the table, with each criterion's choice starred."""
+        rows, best = [], self.best
+        for label, row in self.table.iterrows():
+            marks = {name: "*" if best[name] == label else " " for name in best}
+            cells = [f"{row[name]:.1f}{mark}" for name, mark in marks.items()]
+            cells = [_spell(label), f"{row.n_params:.0f}", f"{row.llf:.1f}", *cells]
+            rows.append([cell.replace("nan", "-") for cell in cells])
+        header = ["groups", "par.", "log-lik.", *(f"{_CRITERIA[name][0]} " for name in best)]
+        notes, index = ["* the best by that criterion.", *self.notes], self.table.index
+        sizes = index.get_level_values("k_groups")
+        at_edge = [
+            _CRITERIA[name][0] for name in best if sizes[index.get_loc(best[name])] == sizes.max()
+        ]
+        if at_edge and sizes.nunique() > 1:
+            notes.append(f"By {', '.join(at_edge)} the best number of groups is the largest tried.")
+        if (least := self.table.autocorrelation.min()) > 0.2:
+            notes.append(
+                f"Residual autocorrelation is at least {least:.2f} in every model. Extra groups "
+                "then stand in for lasting differences between firms, so the criteria overstate "
+                "the number of groups: weigh how distinct and interpretable they are."
+            )
+        return Summary([Table(rows, header, "Choice of a group model")], notes)
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+    def plot(self, fig: Figure | None = None) -> Figure:
+        """Plot each criterion against the number of groups, with its choice circled.
+
+        Parameters
+        ----------
+        fig : Figure, optional
+
+        Returns
+        -------
+        Figure
+        """
+        table, best = self.table, self.best
+        fig = figure(fig, (max(2.3 * len(best), 6), 3.2))
+        rivals = [name for name in table.index.names if name != "k_groups"]
+        lines = list(table.groupby(level=rivals, sort=False)) if rivals else [("", table)]
+        for name, ax in zip(best, fig.subplots(1, len(best), squeeze=False)[0], strict=True):
+            for _, line in lines:
+                ax.plot(line.index.get_level_values("k_groups"), line[name], marker="o", ms=4)
+            chosen = best[name][0] if rivals else best[name]
+            ax.plot(chosen, table.loc[best[name], name], "o", ms=11, mfc="none", color="black")
+            label, sign = _CRITERIA[name]
+            ax.set_title(f"{label} ({'higher' if sign > 0 else 'lower'} is better)", fontsize=9)
+            ax.set(xlabel="groups", xticks=table.index.unique("k_groups"))
+            ax.tick_params(labelsize=8)
+            ax.spines[["top", "right"]].set_visible(False)
+        if rivals:
+            labels = [_spell(label) for label, _ in lines]
+            handles = ax.lines[: len(lines)]
+            fig.legend(handles, labels, loc="outside upper center", ncols=4, frameon=False)
+        return fig
+
+
+def _spell(label: Any) -> str:
+    return " ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
+def select_groups(
+    model: StrategicGroupHMM,
+    k_groups: int | Iterable[int] = range(1, 7),
+    *,
+    dynamics: str | Iterable[str] | None = None,
+    covariance: str | Iterable[str] | None = None,
+    folds: int = 5,
+    marginal_likelihood: bool = False,
+    prior: GroupPrior | None = None,
+    rng: Seed = 0,
+    n_jobs: int = -1,
+    disp: bool | None = None,
+) -> GroupSelection:
+    """Fit a model's data with several numbers of groups, and with rival structures.
+
+    Parameters
+    ----------
+    model : StrategicGroupHMM
+        Gives the data, and the options that are not varied.
+    k_groups : int or iterable of int, default 1 to 6
+    dynamics, covariance : str or list of str, optional
+        Rivals to cross with `k_groups`. A list adds a level to the table's index.
+    folds : int, default 5
+        Firms are split into this many parts, and each is scored under a search on the others.
+        0 skips that.
+    marginal_likelihood : bool, default False
+        Also run the Gibbs sampler and bridge sampling for each model.
+    prior : GroupPrior, optional
+        The prior for that.
+    rng : int or Generator, default 0
+    n_jobs : int, default -1
+    disp : bool, optional
+        Whether to show progress.
+
+    Returns
+    -------
+    GroupSelection
+        With ``table``, ``results``, ``best``, ``summary()`` and ``plot()``.
+    """
+    given = {"k_groups": k_groups, "dynamics": dynamics, "covariance": covariance}
+    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    varied = [
+        name for name, value in options.items() if name == "k_groups" or not np.isscalar(value)
+    ]
+    choices = [
+        [value] if np.isscalar(value) else dict.fromkeys(value) for value in options.values()
+    ]
+    rivals = [model._with(**dict(zip(options, each, strict=True))) for each in product(*choices)]
+    if not rivals:
+        raise ValueError("There is no model to fit: k_groups, dynamics or covariance is empty.")
+    generator = np.random.default_rng(rng)
+    n_firms = model._likelihood.panel.n_firms
+    folds = min(require_integer("folds", folds, 0), n_firms)
+    fold_of_firm = generator.permutation(n_firms) % folds if folds > 1 else None
+
+    rows: dict[Any, dict[str, float]] = {}
+    results, scores, notes = {}, {}, []
+    with Progress(len(rivals), "Models", disp) as progress, warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        for rival, seed in zip(rivals, generator.spawn(len(rivals)), strict=True):
+            key = tuple(getattr(rival, name) for name in varied)
+            label = key if len(key) > 1 else key[0]
+            try:
+                results[label] = result = rival.fit(rng=seed, n_jobs=n_jobs, disp=False)
+            except CollapseError as error:
+                rows[label] = {"n_params": rival.nparams}
+                notes.append(f"{_spell(label)}: {error}")
+                continue
+            rows[label] = _criteria(result)
+            if not result.converged:
+                notes.append(f"{_spell(label)}: the fit has not converged.")
+            if fold_of_firm is not None:
+                scores[label] = _held_out(rival, fold_of_firm, seed, n_jobs, progress)
+            if marginal_likelihood:
+                draws = rival.fit_gibbs(prior=prior, rng=seed, n_jobs=n_jobs, disp=False)
+                evidence = draws.log_marginal_likelihood(rng=seed, n_jobs=n_jobs, disp=False)
+                rows[label] |= {"log_marginal": evidence.value, "log_marginal_se": evidence.std_err}
+                if not draws.converged:
+                    notes.append(f"{_spell(label)}: the chains behind log marg. have not mixed.")
+            progress.advance()
+    if not results:
+        raise CollapseError(" ".join(notes))
+
+    if scores:
+        leader = max(scores.values(), key=lambda firms: np.nan_to_num(firms.sum(), nan=-np.inf))
+        for label, firms in scores.items():
+            spread = np.sqrt(n_firms) * np.std(firms - leader, ddof=1)
+            rows[label] |= {"heldout": firms.sum(), "heldout_se": spread}
+    columns = list(rows[next(iter(results))])
+    table = pd.DataFrame(rows.values(), pd.Index(list(rows)).set_names(varied), columns)
+    return GroupSelection(table, results, notes)
+
+
+def _criteria(result: MLResults) -> dict[str, float]:
+    return {
+        "llf": result.llf,
+        "n_params": len(result.params),
+        "aic": result.aic,
+        "bic": result.bic,
+        "icl": result.icl,
+        "smallest_group": result.sizes.min(),
+        "autocorrelation": np.fmax.reduce(result._autocorrelation[0]),
+    }
+
+
+def _held_out(
+    model: StrategicGroupHMM,
+    fold_of_firm: Integers,
+    rng: np.random.Generator,
+    n_jobs: int,
+    progress: Progress,
+) -> Floats:
+    """Return each firm's log-likelihood under a fit without its fold; NaN if that collapses."""
+    folds = [fold_of_firm == fold for fold in range(fold_of_firm.max() + 1)]
+    tasks = zip(folds, rng.spawn(len(folds)), strict=True)
+    scores = model._log_jacobian
+    by_fold = run_tasks(partial(_score_fold, model._likelihood, progress), tasks, n_jobs)
+    for fold, firms in zip(folds, by_fold, strict=True):
+        scores[fold] += firms
+    return scores
+
+
+def _score_fold(
+    likelihood: Likelihood, progress: Progress, task: tuple[np.ndarray, np.random.Generator]
+) -> Floats:
+    fold, rng = task
+    training, testing = (
+        likelihood.on(likelihood.panel.select(np.flatnonzero(firms))) for firms in (~fold, fold)
+    )
+    modes = search.search(training, _STARTS_PER_FOLD, rng, 1, progress.silent())
+    if not modes:
+        return np.full(testing.panel.n_firms, np.nan)
+    values, rule = modes[0].values, likelihood.rule
+    with training.at(values) as engine:
+        counts = information.departures(training, engine.expect())
+    # Half a move more of each kind keeps one that the other firms never made from being impossible.
+    rule.table(values)[:] = rule.complete(
+        (counts + 0.5) / (counts + 0.5).sum(axis=1, keepdims=True)
+    )
+    return np.add.reduceat(testing.membership(values).loglike, testing.panel.first_steps)

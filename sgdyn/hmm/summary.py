@@ -1,0 +1,161 @@
+"""The summary tables of a group model, each of which fits a terminal."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from sgdyn._base.summary import WIDTH, Summary, Table, facts_table
+from sgdyn._base.types import Floats
+
+if TYPE_CHECKING:
+    from sgdyn.hmm.results import GroupResults
+
+_LABEL_WIDTH = 24
+# Residual autocorrelation worth a note: this large, and this many standard errors from 0
+_NOTABLE_AUTOCORRELATION = 0.2
+_NOTABLE_Z = 4
+
+# A label, and for each group the lines of its cell
+Entry = tuple[str, Sequence[Sequence[str]]]
+
+
+def summarize(result: GroupResults, title: str, alpha: float) -> Summary:
+    """Build the summary of either kind of fit."""
+    model, sample, level = result.model, result.model._sample, f"{100 * (1 - alpha):g}% intervals"
+    fit_facts, notes = result._describe_fit()
+    first, last = sample.period_labels(np.array([0, sample.n_periods - 1]))
+    facts = {
+        "Groups": str(model.k_groups),
+        "Dynamics": model._rule.description,
+        "Covariance": model.covariance,
+        "Firms": f"{sample.n_firms:,}",
+        "Rows": f"{sample.n_rows:,}",
+        "Periods": f"{first} to {last}",
+        "Step": sample.grid.spacing,
+    }
+    groups = [group_label(group) for group in model.groups]
+    tables = [facts_table(title, facts | fit_facts)]
+
+    means = result.interval("means", alpha).to_numpy().reshape(model.k_groups, -1, 3)
+    deviations = model._emission.marginals(result._natural)[1]
+    profiles: list[Entry] = []
+    for j, name in enumerate(sample.variables):
+        spell = _precision(means[:, j])
+        cells = zip(_with_intervals(means[:, j], spell), deviations[:, j], strict=True)
+        profiles.append((str(name), [[*cell, f"({spell(sd)})"] for cell, sd in cells]))
+    tables += _by_group(f"Profiles: means, {level} and (standard deviations)", "", groups, profiles)
+
+    has_errors = np.isfinite(means).all()
+    tables += _by_group(f"Sizes, with {level}", "", groups, _sizes(result, alpha, has_errors))
+    if model.k_groups > 1 and not model._rule.frozen:
+        tables += _transitions(result, groups, alpha, level)
+        if model.dynamics == "markov" and has_errors:
+            index, lower, upper = result.interval("mobility", alpha).iloc[0]
+            notes.append(f"Shorrocks' mobility index is {index:.3f} [{lower:.3f}, {upper:.3f}].")
+    return Summary(tables, notes + _data_notes(result))
+
+
+def group_label(group: object) -> str:
+    """Spell a group's name or number."""
+    return f"group {group}" if isinstance(group, int | np.integer) else str(group)
+
+
+def _precision(rows: Floats) -> Callable[[float], str]:
+    """Return a formatter with two digits of the narrowest of some (estimate, lower, upper)."""
+    largest = np.nanmax(abs(rows))
+    margin = np.fmin.reduce(np.r_[(rows[:, 2] - rows[:, 1]) / 2, largest / 100])
+    decimals = int(max(1 - np.floor(np.log10(max(margin, largest * 1e-9, 1e-300))), 0))
+    if largest >= 1e7 or largest < 1e-4:
+        return lambda value: f"{value:.3e}"
+    return lambda value: f"{value:z.{decimals}f}"
+
+
+def _with_intervals(rows: Floats, spell: Callable[[float], str]) -> list[list[str]]:
+    return [
+        [spell(estimate), "" if np.isnan(lower) else f"[{spell(lower)}, {spell(upper)}]"]
+        for estimate, lower, upper in rows
+    ]
+
+
+def _sizes(result: GroupResults, alpha: float, has_errors: bool) -> list[Entry]:
+    sizes, model = result._sizes, result.model
+
+    def entry(label: str, name: str, spell: str) -> Entry:
+        return label, _with_intervals(result.interval(name, alpha).to_numpy(), spell.format)
+
+    entries: list[Entry] = [
+        ("rows", [[f"{size:,.1f}"] for size in sizes]),
+        ("share of rows", [[f"{size / sizes.sum():.3f}"] for size in sizes]),
+    ]
+    if model.k_groups > 1:
+        entries.append(entry("share in first period", "initial", "{:.3f}"))
+    if model.k_groups > 1 and model.dynamics == "markov" and has_errors:
+        entries.append(entry("long-run share", "stationary", "{:.3f}"))
+        entries.append(entry("expected stay (periods)", "expected_durations", "{:.1f}"))
+    return entries
+
+
+def _transitions(result: GroupResults, groups: list[str], alpha: float, level: str) -> list[Table]:
+    rows = result.interval("transition", alpha).to_numpy().reshape(-1, len(groups), 3)
+    labels = groups
+    if isinstance(index := result.transition.index, pd.MultiIndex):
+        labels = [f"{period}: {group_label(group)}" for period, group in index]
+    entries = [
+        (label, _with_intervals(row, "{:.3f}".format))
+        for label, row in zip(labels, rows, strict=True)
+    ]
+    return _by_group(f"Transition probabilities, with {level}", "from \\ to", groups, entries)
+
+
+def _by_group(title: str, corner: str, groups: list[str], entries: Sequence[Entry]) -> list[Table]:
+    """Lay entries out with a column a group, in as many tables as the terminal's width needs."""
+    groups = [textwrap.shorten(group, 50, placeholder="...") for group in groups]
+    widest = max(len(line) for _, cells in entries for cell in [*cells, groups] for line in cell)
+    longest = min(max(len(label) for label, _ in [*entries, (corner, ())]), _LABEL_WIDTH)
+    # Wrapping the labels a little more may spare a second table.
+    label_width = max(WIDTH - len(groups) * (widest + 1), min(longest, 14))
+    if label_width + len(groups) * (widest + 1) > WIDTH:
+        label_width = longest
+    per_table = max((WIDTH - label_width) // (widest + 1), 1)
+
+    tables: list[Table] = []
+    for part in np.array_split(range(len(groups)), -(-len(groups) // per_table)):
+        rows: list[Sequence[str]] = []
+        for label, cells in entries:
+            lines = textwrap.wrap(label, label_width, subsequent_indent=" ")
+            rows += zip_longest(lines, *(cells[k] for k in part), fillvalue="")
+        header = [corner, *(groups[k] for k in part)]
+        tables.append(Table(rows, header, title if not tables else ""))
+    return tables
+
+
+def _data_notes(result: GroupResults) -> list[str]:
+    sample, notes = result.model._sample, []
+    counts = {
+        "Rows left out for lack of an entity, a time or any variable": sample.n_dropped_rows,
+        "Unobserved periods inside firms' histories": sample.n_gaps,
+        "Missing cells in rows that were used": sample.n_missing_cells,
+    }
+    notes += [f"{what}: {count:,}." for what, count in counts.items() if count]
+    for group, size in result.sizes.items():
+        if size < 1:
+            notes.append(f"{group_label(group)} is empty, so it shows the prior. Try fewer groups.")
+    correlations, pairs = np.nan_to_num(result._autocorrelation)
+    j = correlations.argmax()
+    notable = correlations[j] > max(_NOTABLE_AUTOCORRELATION, _NOTABLE_Z / np.sqrt(pairs[j] + 1))
+    if notable and result.cov_type != "cluster":
+        clustering = result.cov_type == "nonrobust" and len(result.params) < sample.n_firms
+        notes.append(
+            f"Residuals are autocorrelated within firms, up to {correlations[j]:.2f} for "
+            f"{sample.variables[j]}. The model takes rows as independent given their groups, so "
+            "the intervals are too narrow, and criteria favour too many groups."
+            + " fit(cov_type='cluster') allows for it."
+            * clustering
+        )
+    return notes

@@ -1,0 +1,89 @@
+"""The formula that lists a panel's variables."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from formulaic.errors import FormulaicError
+from formulaic.parser.algos import tokenize
+from formulaic.parser.types import Token
+
+from sgdyn._base.checks import require_unique, show, to_floats
+from sgdyn._base.formulas import Context, Terms, complete_rows
+
+
+@dataclass
+class Variables:
+    """One formula a variable, so that a missing cell spoils only the variables that read it."""
+
+    terms: list[Terms]
+
+    @classmethod
+    def learn(cls, formula: str, data: pd.DataFrame, context: Context) -> tuple[Self, pd.DataFrame]:
+        """Evaluate a sum of variables on the estimation sample."""
+        terms, parts = [], []
+        for expression in _split(formula):
+            if expression.strip("`") in data.columns:
+                to_floats(data[[expression.strip("`")]])
+            rows = complete_rows(expression, data)
+            if not rows.any():
+                raise ValueError(f"Variable {show(expression)} is missing in every row.")
+            term, values = Terms.learn(f"0 + {expression}", data.loc[rows], context)
+            if term.categories:
+                raise ValueError(f"Variable {show(expression)} is categorical; it must be numeric.")
+            terms.append(term)
+            parts.append(_spread(values, rows))
+        return cls(terms), pd.concat(parts, axis=1).set_axis(data.index)
+
+    def evaluate(self, data: pd.DataFrame) -> pd.DataFrame:
+        """Evaluate the variables on new rows."""
+        parts = []
+        for term in self.terms:
+            rows = complete_rows(term.formula, data)
+            parts.append(_spread(term.evaluate(data.loc[rows]), rows))
+        return pd.concat(parts, axis=1).set_axis(data.index)
+
+    def state(self) -> list[dict[str, Any]]:
+        """Return the arguments of each of the terms."""
+        return [term.state() for term in self.terms]
+
+
+def _spread(values: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
+    spread = np.full((len(rows), values.shape[1]), np.nan)
+    spread[rows] = values
+    return pd.DataFrame(spread, columns=values.columns)
+
+
+def _split(formula: str) -> list[str]:
+    """Cut a formula at its plus signs, refusing the operators that mean something else there."""
+    if not isinstance(formula, str):
+        raise TypeError(f"The formula must be a string such as 'a + b'; got {formula!r}.")
+    formula = formula.strip().removeprefix("~")
+    try:
+        tokens = list(tokenize(formula))
+    except FormulaicError as error:
+        raise ValueError(f"Cannot read the formula {formula!r}: {error}") from error
+    expressions = []
+    for position, token in enumerate(tokens):
+        if token.token == "~":
+            raise ValueError("The formula is a list of variables, such as 'a + b', with no '~'.")
+        if position % 2 and token.token != "+" and token.kind is not Token.Kind.OPERATOR:
+            raise ValueError(
+                f"The formula needs a '+' before {token.token!r}. A name with spaces or signs "
+                "goes in backticks, as in `net income`."
+            )
+        is_variable = token.kind in (Token.Kind.NAME, Token.Kind.PYTHON)
+        if not (token.token == "+" if position % 2 else is_variable):
+            raise ValueError(
+                f"A bare {token.token!r} is not arithmetic in a formula. Wrap the expression in "
+                "I(...), as in I(cost / assets), or put a name that contains it in backticks."
+            )
+        if token.kind is Token.Kind.NAME:
+            expressions.append(f"`{token.token}`")
+        elif is_variable:
+            expressions.append(f"{{{token.token}}}")
+    if len(tokens) % 2 == 0:
+        raise ValueError(f"The formula {formula!r} must end with a variable.")
+    require_unique([expression[1:-1] for expression in expressions], "variables")
+    return expressions
