@@ -8,10 +8,12 @@ from sgdyn._base.versions import show_versions
 from sgdyn.hmm.model import StrategicGroupHMM
 from sgdyn.hmm.prior import GroupPrior
 from sgdyn.hmm.selection import select_groups
+from sgdyn.sarmanov import SarmanovCount
 
 __version__ = version("sgdyn")
 __all__ = [
     "GroupPrior",
+    "SarmanovCount",
     "StrategicGroupHMM",
     "datasets",
     "load",

@@ -33,6 +33,7 @@ directives = [
 
 # Each module is built once per vector level, with its own extra C flags.
 modules = {
+  'count_kernels': [],
   # gcc must vectorise a loop over a tile's 16 lanes, not unroll it first or make it a memcpy.
   'hmm_kernels': cc.get_supported_arguments(
     '--param=max-completely-peel-times=3',

@@ -1,0 +1,16 @@
+"""Mass functions, normalising sums and Laplace transforms of the count families."""
+
+import numpy as np
+
+from libc.math cimport M_PI, NAN, erfc, expm1, fabs, floor, log, log1p, sqrt
+
+from sgdyn._native.vecmath cimport Input, Output, vexp, vlog
+
+cdef enum:
+    TABULATED = 128  # what depends on the count alone is looked up below this count
+
+include "counts/special.pxi"
+include "counts/negbin.pxi"
+include "counts/series_terms.pxi"
+include "counts/series_sums.pxi"
+include "counts/series_rows.pxi"

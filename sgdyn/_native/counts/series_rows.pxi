@@ -1,0 +1,134 @@
+# The sums for many rows. With one theta they are smooth functions of the index alone, so a range
+# of the index is halved until a Chebyshev series serves it, at a fixed cost a row.
+
+cdef enum:
+    DEGREES = 24  # a multiple of four
+    BLOCK = 128  # rows whose polynomials stay in the first-level cache together
+
+cdef double INTERPOLATION_TOLERANCE = 1e-13
+# Row k holds the k-th Chebyshev polynomial at the nodes, which are therefore row 1.
+cdef double[:, ::1] CHEBYSHEV = np.cos(
+    np.pi / DEGREES * (np.outer(np.arange(DEGREES), np.arange(DEGREES) + 0.5) % (2 * DEGREES))
+)
+
+cdef struct Panel:
+    double center
+    double radius
+    double[N_CUMULANTS][DEGREES] coefficients
+
+cdef struct Job:
+    Series series
+    const double* index
+    double* out
+    Py_ssize_t n_rows
+    int n_outputs
+
+
+cdef bint fit_panel(const Job* job, Panel* panel) noexcept nogil:
+    """Interpolate the cumulants, and tell whether the log sum, mean and variance are exact."""
+    cdef double[DEGREES][N_CUMULANTS] values
+    cdef double total, scale
+    cdef int j, k, output
+    for j in range(DEGREES):
+        sum_series(&job.series, panel.center + panel.radius * CHEBYSHEV[1, j], values[j])
+    for output in range(job.n_outputs):
+        for k in range(DEGREES):
+            total = 0.0
+            for j in range(DEGREES):
+                total += (values[j][output] - values[DEGREES // 2][output]) * CHEBYSHEV[k, j]
+            panel.coefficients[output][k] = total * (2.0 if k else 1.0) / DEGREES
+        panel.coefficients[output][0] += values[DEGREES // 2][output]
+        if output in (0, 1, 3):
+            scale = values[0][output]
+            for j in range(DEGREES):
+                scale = min(scale, values[j][output])
+            total = (
+                fabs(panel.coefficients[output][DEGREES - 1])
+                + fabs(panel.coefficients[output][DEGREES - 2])
+            )
+            if not total <= INTERPOLATION_TOLERANCE * (scale if output else 1.0):
+                return False
+    return True
+
+
+cdef void interpolate_block(
+    const Job* job, const Panel* panel, const Py_ssize_t* rows, int n
+) noexcept nogil:
+    cdef double[DEGREES][BLOCK] basis
+    cdef double[BLOCK] total
+    cdef double c0, c1, c2, c3, inverse_radius = 1.0 / panel.radius
+    cdef double* out
+    cdef int i, k, output
+    for i in range(n):
+        basis[0][i] = 1.0
+        basis[1][i] = (job.index[rows[i]] - panel.center) * inverse_radius
+    for k in range(2, DEGREES):
+        for i in range(n):
+            basis[k][i] = 2.0 * basis[1][i] * basis[k - 1][i] - basis[k - 2][i]
+    for output in range(job.n_outputs):
+        for i in range(n):
+            total[i] = 0.0
+        for k in range(DEGREES - 4, -1, -4):
+            c0, c1 = panel.coefficients[output][k], panel.coefficients[output][k + 1]
+            c2, c3 = panel.coefficients[output][k + 2], panel.coefficients[output][k + 3]
+            for i in range(n):
+                total[i] = (
+                    total[i] + c3 * basis[k + 3][i] + c2 * basis[k + 2][i]
+                    + c1 * basis[k + 1][i] + c0 * basis[k][i]
+                )
+        out = job.out + output * job.n_rows
+        for i in range(n):
+            out[rows[i]] = total[i]
+
+
+cdef void sum_each(const Job* job, const Py_ssize_t* rows, Py_ssize_t n) noexcept nogil:
+    cdef double[N_CUMULANTS] values
+    cdef Py_ssize_t i
+    cdef int output
+    for i in range(n):
+        if i == 0 or job.index[rows[i]] != job.index[rows[i - 1]]:
+            sum_series(&job.series, job.index[rows[i]], values)
+        for output in range(job.n_outputs):
+            job.out[output * job.n_rows + rows[i]] = values[output]
+
+
+cdef void serve_rows(const Job* job, Py_ssize_t* rows, Py_ssize_t n, int depth) noexcept nogil:
+    """Fill in the listed rows, whose order changes."""
+    cdef double low = job.index[rows[0]], high = low
+    cdef Py_ssize_t i, row, below = 0
+    cdef Panel panel
+    for i in range(n):
+        low, high = min(low, job.index[rows[i]]), max(high, job.index[rows[i]])
+    panel.center, panel.radius = 0.5 * (low + high), 0.5 * (high - low)
+    if n <= 2 * DEGREES or depth == 40 or not low < panel.center < high or panel.radius < 1e-100:
+        sum_each(job, rows, n)
+    elif fit_panel(job, &panel):
+        for i in range((n + BLOCK - 1) // BLOCK):
+            interpolate_block(job, &panel, rows + i * BLOCK, <int>min(n - i * BLOCK, BLOCK))
+    else:
+        for i in range(n):
+            row = rows[i]
+            rows[i], rows[below] = rows[below], row
+            below += job.index[row] < panel.center
+        serve_rows(job, rows, below, depth + 1)
+        serve_rows(job, rows + below, n - below, depth + 1)
+
+
+def series_cumulants(const double[::1] index, double theta, bint stirling, int n_outputs):
+    """Return the log sum of the weights at each index a, then derivatives of it plus theta mu.
+
+    The rows are the first `n_outputs` of: the log sum; a, t; aa, at, tt; aaa, aat, att;
+    aaaa, aaat, aatt, where t is theta. So row 1 is the mean, and row 3 the variance.
+    """
+    if not 1 <= n_outputs <= N_CUMULANTS:
+        raise ValueError(n_outputs)
+    result = np.empty((n_outputs, index.shape[0]))
+    cdef double[:, ::1] out = result
+    cdef Py_ssize_t[::1] rows = np.arange(index.shape[0], dtype=np.intp)
+    cdef Job job
+    job.index, job.out, job.n_rows, job.n_outputs = &index[0], &out[0, 0], len(rows), n_outputs
+    if job.n_rows:
+        with nogil:
+            start_series(&job.series, theta, stirling)
+            serve_rows(&job, &rows[0], job.n_rows, 0)
+    return result

@@ -1,0 +1,81 @@
+# The pieces of saddle-point forms, which avoid the cancellation in the printed mass functions.
+
+cdef struct Curve:
+    double value
+    double slope
+    double curvature
+
+cdef double STIRLING_FROM = 12.0  # seven terms of Stirling's series are exact from here on
+cdef double[7] STIRLING_TERMS = [
+    1.0 / 12, -1.0 / 360, 1.0 / 1260, -1.0 / 1680, 1.0 / 1188, -691.0 / 360360, 1.0 / 156
+]
+
+
+cdef inline bint atanh_series_holds(double s) noexcept nogil:
+    return s * s < 0.03
+
+
+cdef inline double atanh_series(double s) noexcept nogil:
+    """(atanh(s) - s) / s^3 for a small s."""
+    cdef double z = s * s, z2 = z * z, z4 = z2 * z2
+    cdef double low = (1.0 / 3 + z * (1.0 / 5)) + z2 * (1.0 / 7 + z * (1.0 / 9))
+    cdef double mid = (1.0 / 11 + z * (1.0 / 13)) + z2 * (1.0 / 15 + z * (1.0 / 17))
+    return low + z4 * (mid + z4 * (1.0 / 19 + z * (1.0 / 21)))
+
+
+cdef inline double atanh_excess(double s, double ratio) noexcept nogil:
+    """(atanh(s) - s) / s^3, given also ratio = (1 + s) / (1 - s)."""
+    cdef double near = atanh_series(s), far = (0.5 * vlog(ratio) - s) / (s * s * s)
+    return near if atanh_series_holds(s) else far
+
+
+cdef inline Curve log1p_ratio(double x, double one_plus_x) noexcept nogil:
+    """log(1 + x) / x and its derivatives, with no loss near 0 or -1."""
+    cdef double w = 1.0 / (1.0 + one_plus_x), inverse = 1.0 / one_plus_x
+    cdef double s = x * w
+    cdef double excess = atanh_excess(s, one_plus_x)
+    return Curve(
+        2.0 * w * (1.0 + s * s * excess),
+        -w * (inverse + 2.0 * s * w * excess),
+        w * (inverse * inverse + 4.0 * w * w * excess),
+    )
+
+
+cdef inline Curve stirling_error(double t) noexcept nogil:
+    """The error of Stirling's formula for log(x!), in t = 1 / x, for x >= STIRLING_FROM."""
+    cdef double value = 0.0, slope = 0.0, curvature = 0.0, z = t * t
+    cdef int k
+    for k in range(6, 0, -1):
+        value = value * z + STIRLING_TERMS[k]
+        slope = slope * z + (2 * k + 1) * STIRLING_TERMS[k]
+        curvature = curvature * z + (2 * k + 1) * (2 * k) * STIRLING_TERMS[k]
+    return Curve(t * (STIRLING_TERMS[0] + z * value), STIRLING_TERMS[0] + z * slope, t * curvature)
+
+
+cdef Curve log_peak(double x) noexcept nogil:
+    """x log(x) - x - log(x!), the log Poisson mass at its own mean, and its derivatives."""
+    if x == 0.0:
+        return Curve(0.0, 0.0, 0.0)
+    cdef double raised = x, product = 1.0, harmonic = 0.0, squares = 0.0, t
+    cdef int steps = 0
+    while raised < STIRLING_FROM:
+        steps += 1
+        raised = x + steps
+        t = 1.0 / raised
+        product *= raised * (1.0 / (x + STIRLING_FROM))
+        harmonic += t
+        squares += t * t
+    t = 1.0 / raised
+    cdef Curve error = stirling_error(t)
+    cdef Curve peak = Curve(
+        -error.value - 0.5 * vlog(2.0 * M_PI * raised),
+        t * (t * error.slope - 0.5),
+        t * t * (0.5 - t * (2.0 * error.slope + t * error.curvature)),
+    )
+    cdef double shrink
+    if steps:
+        shrink = vlog(x * t)
+        peak.value += x * shrink + vlog(product) + steps * (1.0 + vlog((x + STIRLING_FROM) * t))
+        peak.slope += shrink + harmonic
+        peak.curvature += 1.0 / x - t - squares
+    return peak

@@ -1,0 +1,1 @@
+"""Joint count distributions and their constrained maximum likelihood, on weighted arrays."""

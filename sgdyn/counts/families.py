@@ -1,0 +1,209 @@
+"""The marginal distributions. A class is a family, and an instance is its law in a set of rows."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+
+from sgdyn._base.types import Floats
+from sgdyn._native import count_kernels
+from sgdyn.counts.jets import Jet
+
+
+class Family(ABC):
+    """A count distribution in each row, with derivatives in the index and the dispersion.
+
+    Parameters
+    ----------
+    index : ndarray
+        log(mu), times the dispersion in a family with `scaled_index`.
+    dispersion : float
+    derivatives : bool
+        Whether the jets carry derivatives.
+    """
+
+    name: ClassVar[str]
+    dispersion_names: ClassVar[tuple[str, ...]] = ()
+    scaled_index: ClassVar[bool] = False
+    # What it means when the dispersion stops at its lower or upper limit.
+    limit_advice: ClassVar[tuple[str, str]] = ("", "")
+
+    def __init__(self, index: Floats, dispersion: float = 0.0, *, derivatives: bool) -> None:
+        self.index = index
+        self.dispersion = dispersion
+        self.width = 1 + len(self.dispersion_names) if derivatives else 0
+
+    @staticmethod
+    def dispersion_limits(largest_count: float) -> tuple[float, float]:
+        """Return the range within which the dispersion is estimated."""
+        return 0.0, np.inf
+
+    @staticmethod
+    @abstractmethod
+    def start_dispersion(counts: Floats, means: Floats, weights: Floats) -> float:
+        """Estimate the dispersion roughly, from a Poisson fit."""
+
+    @abstractmethod
+    def logpmf(self, counts: Floats) -> Jet:
+        """Return the log mass at one count a row."""
+
+    @abstractmethod
+    def log_laplace(self, rate: float) -> Jet:
+        """Return log E exp(-rate y)."""
+
+    @abstractmethod
+    def mean(self, rate: float = 0.0) -> Jet:
+        """Return the exact mean, after weighting the mass by exp(-rate y)."""
+
+    @abstractmethod
+    def variance(self) -> Jet:
+        """Return the exact variance."""
+
+
+class NegativeBinomial(Family):
+    """NB2, with variance mu + alpha mu^2."""
+
+    name = "negbin"
+    dispersion_names: ClassVar[tuple[str, ...]] = ("alpha",)
+    limit_advice = (
+        "The count is not overdispersed, so this is the Poisson fit; family='double_poisson' "
+        "allows underdispersion.",
+        "",
+    )
+
+    @staticmethod
+    def start_dispersion(counts: Floats, means: Floats, weights: Floats) -> float:
+        """Match the excess of Pearson's statistic."""
+        return max(
+            float(weights @ (((counts - means) ** 2 - counts) / means) / (weights @ means)), 0
+        )
+
+    def logpmf(self, counts: Floats) -> Jet:
+        """Return the log mass at one count a row."""
+        return self._jet(count_kernels.negbin_logpmf(counts, self.index, self.dispersion))
+
+    def log_laplace(self, rate: float) -> Jet:
+        """Return log E exp(-rate y)."""
+        return self._jet(count_kernels.negbin_log_laplace(self.index, self.dispersion, rate))
+
+    def mean(self, rate: float = 0.0) -> Jet:
+        """Return the exact mean, after weighting the mass by exp(-rate y)."""
+        mu = Jet.predictor(self.index, 0, self.width).exp()
+        if not rate:
+            return mu
+        return mu * np.exp(-rate) * (self._alpha() * mu * -np.expm1(-rate) + 1.0) ** -1
+
+    def variance(self) -> Jet:
+        """Return the exact variance."""
+        mu = self.mean()
+        return mu * (self._alpha() * mu + 1.0)
+
+    def _alpha(self) -> Jet:
+        return Jet.predictor(np.full_like(self.index, self.dispersion), 1, self.width)
+
+    def _jet(self, data: Floats) -> Jet:
+        return Jet(
+            data[[0, 1, 3]] if self.width == 1 else data[: 7 if self.width else 1], self.width
+        )
+
+
+class Poisson(NegativeBinomial):
+    """The negative binomial with alpha = 0."""
+
+    name = "poisson"
+    dispersion_names = ()
+
+
+class DoublePoisson(Family):
+    """Efron's double Poisson with its exact normaliser.
+
+    It is an exponential family in (theta log mu, theta), so the likelihood is concave there.
+    """
+
+    name = "double_poisson"
+    dispersion_names = ("theta",)
+    scaled_index = True
+    limit_advice = (
+        "The count is more dispersed than this family can be; family='negbin' suits it.",
+        "The count takes at most two adjacent values at given regressors, so this is in effect a "
+        "logit.",
+    )
+    _stirling = False
+    # The rows of `series_cumulants` that make up the jets of the log sum, mean and variance.
+    _JET_ROWS = ([0, 1, 2, 3, 4, 4, 5], [1, 3, 4, 6, 7, 7, 8], [3, 6, 7, 9, 10, 10, 11])
+
+    def __init__(self, index: Floats, dispersion: float, *, derivatives: bool) -> None:
+        super().__init__(index, dispersion, derivatives=derivatives)
+        self._sums: dict[float, Floats] = {}
+
+    @staticmethod
+    def dispersion_limits(largest_count: float) -> tuple[float, float]:
+        """Return limits beyond which the distribution no longer changes."""
+        return 1e-8, 100.0 * largest_count
+
+    @staticmethod
+    def start_dispersion(counts: Floats, means: Floats, weights: Floats) -> float:
+        """Match the variance, which is near mu / theta."""
+        return float(
+            weights
+            @ means
+            / (weights @ (counts - means) ** 2 + 0.1 * weights @ np.minimum(means, 1))
+        )
+
+    def logpmf(self, counts: Floats) -> Jet:
+        """Return the log mass at one count a row."""
+        weights = count_kernels.series_log_weights(
+            counts, self.index, self.dispersion, self._stirling
+        )
+        jet = -self._cumulant(0, 0.0)
+        jet.value[:] += weights[0]
+        if self.width:
+            jet.gradient[0] += counts
+            jet.gradient[1] += weights[1]
+            jet.hessian[1, 1] += weights[2]
+        return jet
+
+    def log_laplace(self, rate: float) -> Jet:
+        """Return log E exp(-rate y): the weighting only lowers the index by `rate`."""
+        theta = self.dispersion
+        jet = self._cumulant(0, rate) - self._cumulant(0, 0.0)
+        jet.value[:] += theta * np.expm1(-rate / theta) * np.exp(self.index / theta)
+        return jet
+
+    def mean(self, rate: float = 0.0) -> Jet:
+        """Return the exact mean, after weighting the mass by exp(-rate y)."""
+        return self._cumulant(1, rate)
+
+    def variance(self) -> Jet:
+        """Return the exact variance."""
+        return self._cumulant(2, 0.0)
+
+    def _cumulant(self, order: int, rate: float) -> Jet:
+        rows = self._JET_ROWS[order][: 7 if self.width else 1]
+        if len(self._sums.get(rate, ())) <= rows[-1]:
+            n_outputs = max(rows[-1] + 1, 4)
+            self._sums[rate] = count_kernels.series_cumulants(
+                self.index - rate, self.dispersion, self._stirling, n_outputs
+            )
+        return Jet(self._sums[rate][rows], self.width)
+
+
+class StirlingDoublePoisson(DoublePoisson):
+    """The double Poisson with Gamma(theta y + 1) in place of Stirling's formula for it."""
+
+    name = "double_poisson_stirling"
+    _stirling = True
+
+    @staticmethod
+    def dispersion_limits(largest_count: float) -> tuple[float, float]:
+        """Return limits beyond which the distribution no longer changes.
+
+        Near 0 it differs from the geometric only by terms in (theta y)^2.
+        """
+        return 1e-3 / largest_count, 100.0 * largest_count
+
+
+FAMILIES: dict[str, type[Family]] = {
+    family.name: family
+    for family in (DoublePoisson, StirlingDoublePoisson, Poisson, NegativeBinomial)
+}

@@ -1,0 +1,266 @@
+"""The joint log-likelihood and its validity constraints, with analytic derivatives.
+
+The parameter vector holds each count's coefficients and dispersion, then one value a pair. The
+coefficients are those of the family's index on the sample's designs.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self, TypeVar
+
+import numpy as np
+
+from sgdyn._base.parallel import single_threaded_blas, thread_map
+from sgdyn._base.types import Floats, Integers
+from sgdyn.counts.bracket import Bracket, Corners, consecutive_slices, corner_sides, count_pairs
+from sgdyn.counts.families import Family
+from sgdyn.counts.kernels import Kernel
+from sgdyn.counts.sample import Sample
+
+Outcome = TypeVar("Outcome")
+
+# Chunks depend on the model alone, so that no sum depends on the number of threads.
+_MOST_CHUNK_ROWS = 16384
+_CHUNK_CELLS = 2**20
+_WATCHED_ROWS = 48
+
+
+@dataclass
+class Point:
+    """The log-likelihood at one parameter vector.
+
+    Attributes
+    ----------
+    tightest : ndarray
+        The constraints that are nearest to failing, as row * corners + corner.
+    slack : ndarray
+        Their values, in increasing order. A negative one is a negative probability.
+    """
+
+    x: Floats
+    loglike: float
+    gradient: Floats
+    hessian: Floats
+    tightest: Integers = field(default_factory=lambda: np.empty(0, np.intp))
+    slack: Floats = field(default_factory=lambda: np.empty(0))
+
+    @property
+    def violation(self) -> float:
+        """How far the bracket falls below zero."""
+        return -float(self.slack.min(initial=0.0))
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the likelihood and all its derivatives exist here."""
+        return bool(np.isfinite(self.loglike + self.hessian.sum() + self.slack.sum()))
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """A joint count model on a weighted sample.
+
+    Attributes
+    ----------
+    sample : Sample
+    families : list of type
+    kernel : type or None
+        None for independent counts.
+    standardized : bool
+        Whether the pairs' parameters are correlations.
+    n_jobs : int
+    """
+
+    sample: Sample
+    families: Sequence[type[Family]]
+    kernel: type[Kernel] | None = None
+    standardized: bool = False
+    n_jobs: int = 1
+
+    @cached_property
+    def pairs(self) -> list[tuple[int, int]]:
+        """The pairs of counts that have a parameter."""
+        return count_pairs(len(self.families)) if self.kernel else []
+
+    @cached_property
+    def blocks(self) -> list[slice]:
+        """Where each count's parameters lie, and last where the pairs' do."""
+        sizes = [
+            len(design) + len(family.dispersion_names)
+            for design, family in zip(self.sample.designs, self.families, strict=True)
+        ]
+        return consecutive_slices([*sizes, len(self.pairs)])
+
+    def margin(self, position: int) -> Self:
+        """Return the model of one count alone."""
+        return type(self)(
+            self.sample.margin(position), [self.families[position]], n_jobs=self.n_jobs
+        )
+
+    def map_chunks(self, function: Callable[[Self], Outcome]) -> list[Outcome]:
+        """Apply a function to the model on each chunk of rows, in threads and in order."""
+
+        def run(start: int) -> Outcome:
+            with np.errstate(all="ignore"):
+                return function(self.on_rows(slice(start, start + self._chunk_rows)))
+
+        starts = range(0, len(self.sample), self._chunk_rows)
+        with single_threaded_blas(), thread_map(self.n_jobs, len(starts)) as mapper:
+            return list(mapper(run, starts))
+
+    def on_rows(self, rows: slice | Integers) -> Self:
+        """Return the same model on some of the rows."""
+        return replace(self, sample=self.sample.take(rows))
+
+    def margins(self, x: Floats, *, derivatives: bool) -> list[Family]:
+        """Return each count's distribution in every row."""
+        parts = zip(self.families, self.sample.designs, self.blocks, strict=False)
+        return [
+            family(
+                x[block][: len(design)] @ design, *x[block][len(design) :], derivatives=derivatives
+            )
+            for family, design, block in parts
+        ]
+
+    def mixing(self, margins: Sequence[Family]) -> list[Kernel]:
+        """Return each count's psi, or nothing for independent counts."""
+        return [self.kernel(margin, self.standardized) for margin in margins] if self.kernel else []
+
+    def evaluate(self, x: Floats) -> Point:
+        """Return the weighted log-likelihood, its derivatives and the tightest constraints."""
+        parts = self.map_chunks(lambda chunk: chunk._evaluate_chunk(x))
+        stride = self._chunk_rows * 2 ** len(self.families)
+        tightest = np.concatenate([part.tightest + k * stride for k, part in enumerate(parts)])
+        # Rows with the same regressors repeat a constraint.
+        slack, first = np.unique(np.concatenate([part.slack for part in parts]), return_index=True)
+        kept = slice(None) if np.isnan(slack).any() else slice(4 * _WATCHED_ROWS)
+        with np.errstate(all="ignore"):
+            return Point(
+                x,
+                sum(part.loglike for part in parts),
+                np.sum([part.gradient for part in parts], axis=0),
+                np.sum([part.hessian for part in parts], axis=0),
+                tightest[first[kept]],
+                slack[kept],
+            )
+
+    def row_loglikes(self, x: Floats) -> Floats:
+        """Return each row's log-likelihood, unweighted."""
+
+        def on_chunk(chunk: Likelihood) -> Floats:
+            margins = chunk.margins(x, derivatives=False)
+            return chunk._row_terms(x, margins, chunk.mixing(margins), order=0)[0]
+
+        return np.concatenate(self.map_chunks(on_chunk))
+
+    def row_scores(self, x: Floats) -> Floats:
+        """Return each row's gradient, unweighted, shape (parameters, rows)."""
+
+        def on_chunk(chunk: Likelihood) -> Floats:
+            margins = chunk.margins(x, derivatives=True)
+            return chunk._expand(chunk._row_terms(x, margins, chunk.mixing(margins), order=1)[1])
+
+        return np.hstack(self.map_chunks(on_chunk))
+
+    def constraints(
+        self, x: Floats, chosen: Integers, multipliers: Floats
+    ) -> tuple[Floats, Floats, Floats]:
+        """Return the values and Jacobian of some constraints, and their weighted Hessian."""
+        if not len(chosen):
+            return np.empty(0), np.empty((0, len(x))), np.zeros((len(x), len(x)))
+        rows, corners = np.divmod(chosen, 2 ** len(self.families))
+        part = self.on_rows(rows)
+        sides = corner_sides(len(self.families))[corners].T
+        mixing = part.mixing(part.margins(x, derivatives=True))
+        psi = [kernel.at_extreme(side) for kernel, side in zip(mixing, sides, strict=True)]
+        bracket = Bracket(psi, x[self.blocks[-1]])
+        gradient = bracket.gradient()
+        hessian = np.zeros((len(gradient), *gradient.shape))
+        bracket.add_curvature(hessian, multipliers)
+        return bracket.value, part._expand(gradient).T, part._assemble(gradient, hessian)[1]
+
+    @cached_property
+    def _predictors(self) -> list[Floats | None]:
+        """Each linear predictor's design, or None where it is one parameter for all rows."""
+        predictors: list[Floats | None] = []
+        for design, family in zip(self.sample.designs, self.families, strict=True):
+            predictors += [design, *[None] * len(family.dispersion_names)]
+        return predictors + [None] * len(self.pairs)
+
+    @cached_property
+    def _chunk_rows(self) -> int:
+        corners = 2 ** len(self.families) if self.kernel else 0
+        cells = len(self._predictors) ** 2 + corners + self.blocks[-1].stop
+        n_chunks = -(-len(self.sample) // min(_MOST_CHUNK_ROWS, max(_CHUNK_CELLS // cells, 512)))
+        return -(-len(self.sample) // n_chunks)
+
+    def _evaluate_chunk(self, x: Floats) -> Point:
+        margins = self.margins(x, derivatives=True)
+        mixing = self.mixing(margins)
+        weights = self.sample.weights
+        loglikes, gradient, hessian = self._row_terms(x, margins, mixing, order=2)
+        point = Point(x, float(weights @ loglikes), *self._assemble(gradient * weights, hessian))
+        if mixing:
+            corners = Corners([kernel.extremes() for kernel in mixing], x[self.blocks[-1]])
+            point.tightest, point.slack = corners.tightest(_WATCHED_ROWS)
+        return point
+
+    def _row_terms(
+        self, x: Floats, margins: Sequence[Family], mixing: Sequence[Kernel], order: int
+    ) -> tuple[Floats, Floats, Floats]:
+        """Return each row's log mass and derivatives in the predictors, up to `order`.
+
+        The Hessians are weighted, and only their upper triangles are complete.
+        """
+        counts, weights = self.sample.counts, self.sample.weights
+        width = len(self._predictors)
+        value = np.zeros(len(weights))
+        gradient = np.zeros((width if order > 0 else 0, len(weights)))
+        hessian = np.zeros((width if order > 1 else 0, *gradient.shape))
+        if mixing:
+            psi = [kernel.at(y) for kernel, y in zip(mixing, counts, strict=True)]
+            bracket = Bracket(psi, x[self.blocks[-1]])
+            value = np.log(np.maximum(bracket.value, 0))
+            if order > 0:
+                np.divide(bracket.gradient(), bracket.value, out=gradient)
+            if order > 1:
+                for position, scaled in enumerate(gradient * -weights):
+                    np.multiply(gradient[position:], scaled, out=hessian[position, position:])
+                bracket.add_curvature(hessian, weights / bracket.value)
+        blocks = consecutive_slices([margin.width for margin in margins])
+        for margin, y, block in zip(margins, counts, blocks, strict=True):
+            logpmf = margin.logpmf(y)
+            value += logpmf.value
+            gradient[block] += logpmf.gradient
+            if order > 1:
+                hessian[block, block] += logpmf.hessian * weights
+        return value, gradient, hessian
+
+    def _expand(self, gradient: Floats) -> Floats:
+        """Turn per-row derivatives in the predictors into derivatives in the parameters."""
+        parts = zip(gradient, self._predictors, strict=True)
+        return np.vstack([row if design is None else design * row for row, design in parts])
+
+    def _assemble(self, gradient: Floats, hessian: Floats) -> tuple[Floats, Floats]:
+        """Sum per-row derivatives in the predictors into a gradient and Hessian."""
+        designs = self._predictors
+        spans = consecutive_slices([1 if design is None else len(design) for design in designs])
+        total, curvature = np.empty(spans[-1].stop), np.zeros((spans[-1].stop, spans[-1].stop))
+        scalars = [position for position, design in enumerate(designs) if design is None]
+        places = [spans[position].start for position in scalars]
+        total[places] = [gradient[position].sum() for position in scalars]
+        for p, left in enumerate(designs):
+            if left is None:
+                later = [q for q in scalars if q >= p]
+                curvature[spans[p], places[-len(later) :]] = hessian[p, p:].sum(axis=1)[
+                    np.subtract(later, p)
+                ]
+                continue
+            total[spans[p]] = left @ gradient[p]
+            for q, right in enumerate(designs):
+                if right is None:
+                    cross = left @ hessian[min(p, q), max(p, q)]
+                    curvature[spans[min(p, q)], spans[max(p, q)]].flat[:] = cross
+                elif q >= p:
+                    curvature[spans[p], spans[q]] = (left * hessian[p, q]) @ right.T
+        return total, np.triu(curvature) + np.triu(curvature, 1).T

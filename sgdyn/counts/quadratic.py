@@ -1,0 +1,66 @@
+"""One Newton step under linear inequalities."""
+
+import numpy as np
+from scipy.linalg import LinAlgError, cholesky, solve_triangular
+from scipy.optimize import nnls
+
+from sgdyn._base.types import Floats
+
+_EIGENVALUE_FLOOR = 1e-14
+
+
+def inverse_root(curvature: Floats, normals: Floats) -> Floats:
+    """Return W such that W W' inverts `curvature`, after making that positive definite.
+
+    Curvature is first added along `normals`, the gradients of the binding constraints. That
+    leaves the step along those constraints as it was, and so keeps convergence quadratic.
+    """
+    sizes = np.sqrt(np.abs(np.diag(curvature)))
+    sizes[sizes == 0] = 1.0
+    scaled = curvature / np.outer(sizes, sizes)
+    unit = normals / sizes
+    unit /= np.linalg.norm(unit, axis=1, keepdims=True)
+    for strength in (0.0, 1.0, 1e2, 1e4, 1e6) if len(normals) else (0.0,):
+        try:
+            factor = cholesky(scaled + strength * unit.T @ unit, check_finite=False)
+        except LinAlgError:
+            continue
+        return solve_triangular(factor, np.eye(len(sizes)), check_finite=False) / sizes[:, None]
+    values, vectors = np.linalg.eigh(scaled)
+    return vectors / np.sqrt(np.maximum(np.abs(values), _EIGENVALUE_FLOOR)) / sizes[:, None]
+
+
+def constrained_step(
+    root: Floats, gradient: Floats, values: Floats, jacobian: Floats
+) -> tuple[Floats, Floats, float]:
+    """Maximise g'p - p'Bp / 2 subject to values + jacobian p >= 0, where B^-1 = root root'.
+
+    Returns the step p, the multipliers and p'Bp. In the metric of B this is the nearest feasible
+    point to Newton's step, which non-negative least squares finds (Lawson and Hanson 1974).
+    """
+    whitened = root.T @ gradient
+    multipliers = np.zeros(len(values))
+    normals = jacobian @ root
+    lengths = np.maximum(np.linalg.norm(normals, axis=1), 1e-150)
+    shortfall = -(values + normals @ whitened) / lengths
+    if not np.isfinite(shortfall).all():
+        # scipy's nnls corrupts memory on the empty system that this would lead to.
+        return np.full(len(root), np.nan), multipliers, np.nan
+    if not (shortfall > 0).any():
+        return root @ whitened, multipliers, float(whitened @ whitened)
+
+    normals /= lengths[:, None]
+    scale = shortfall.max()
+    near = shortfall > -1e8 * scale
+    system = np.vstack([normals[near].T, shortfall[near] / scale])
+    solution, residual = nnls(system, np.eye(len(system))[-1], maxiter=30 * system.shape[1])
+    multipliers[near] = solution * scale / residual**2 if residual else np.nan
+    whitened = whitened + normals.T @ multipliers
+    step = root @ whitened
+
+    # A bound far inside Newton's step is missed by the rounding of that step, so meet it again.
+    binding = multipliers > 0
+    if binding.any() and np.isfinite(step).all():
+        miss = (values + jacobian @ step)[binding] / lengths[binding]
+        step -= root @ np.linalg.lstsq(normals[binding], miss, rcond=1e-8)[0]
+    return step, multipliers / lengths, float(whitened @ whitened)

@@ -1,0 +1,150 @@
+"""Published fits, and fits by a separate implementation with plain sums and SLSQP."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import sgdyn
+from sgdyn import SarmanovCount
+
+TARIFFS = ["incumbent ~ year92", "entrant ~ year92"]
+
+
+def health_model(real_data, counts, **options):
+    survey = real_data("ahs_1977")
+    formula = f"{counts} ~ {' + '.join(survey.columns[:12])}"
+    return SarmanovCount.from_formula(formula, survey, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "llf", "thetas", "dependence"),
+    [
+        ({"kernel": "independent"}, -1986.9261, [2.4529, 1.7415], None),
+        ({}, -1968.2107, [2.4560, 1.7875], 15.950),
+        ({"dependence": "rho"}, -1971.6577, [2.4414, 1.7852], 0.04743),
+        (
+            {"dependence": "rho", "family": "double_poisson_stirling"},
+            -1972.0273,
+            [2.4570, 1.8045],
+            0.04782,
+        ),
+    ],
+)
+def test_tariffs(options, llf, thetas, dependence):
+    result = SarmanovCount.from_formula(TARIFFS, sgdyn.datasets.tariffs(), **options).fit()
+    assert result.llf == pytest.approx(llf, abs=2e-3)
+    assert_allclose(result.params[["incumbent_theta", "entrant_theta"]], thetas, atol=1e-4)
+    assert result.at_boundary == (dependence is not None)
+    assert result.invalid_rows == 0
+    if dependence:
+        assert result.params.iloc[-1] == pytest.approx(dependence, rel=1e-4)
+        assert result.correlation.iloc[0, 1] == pytest.approx(result.correlation_bounds.iloc[0, 1])
+
+
+def test_tariff_coefficients():
+    result = SarmanovCount.from_formula(TARIFFS, sgdyn.datasets.tariffs()).fit()
+    expected = {
+        "incumbent_Intercept": 1.27036,
+        "incumbent_year92": 0.15572,
+        "entrant_Intercept": 1.25881,
+        "entrant_year92": 0.12122,
+    }
+    assert_allclose(result.params[list(expected)], list(expected.values()), atol=1e-5)
+    assert result.test_independence().statistic == pytest.approx(37.4308, abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "llf", "alphas", "rhos", "invalid_rows"),
+    [
+        ("poisson", -15843.56, [], [0.0453, 0.1473, -0.0316, 0.0788, 0.0362, -0.0712], 2137),
+        (
+            "negbin",
+            -14584.67,
+            [1.094, 8.912, 0.307, 0.742],
+            [0.0141, 0.1587, -0.0421, 0.0412, 0.0171, -0.0818],
+            2534,
+        ),
+    ],
+)
+def test_famoye_2014_table_2(real_data, family, llf, alphas, rhos, invalid_rows):
+    counts = "doctorco + nondocco + prescrib + nonpresc"
+    result = health_model(real_data, counts, family=family, dependence="rho").fit(constrain=False)
+    assert result.llf == pytest.approx(llf, abs=0.01)
+    assert_allclose(result.params.filter(like="_alpha"), alphas, atol=1e-3)
+    assert_allclose(result.params.filter(like="rho_"), rhos, atol=1e-4)
+    assert result.invalid_rows == invalid_rows
+    assert f"not a distribution in {invalid_rows:,} rows" in str(result.summary())
+
+
+def test_german_visits_match_rpbnb(real_data):
+    formula, data = "docvis + hospvis ~ outwork + kids", real_data("german_health_1984")
+    result = SarmanovCount.from_formula(formula, data, family="negbin").fit()
+    assert result.llf == pytest.approx(-9642.6153, abs=2e-3)
+    # rpbnb stops a thousandth of a standard error short: its coefficients have a lower likelihood.
+    published = np.r_[1.056658, 0.515786, -0.313821, result.params.iloc[3:]]
+    assert_allclose((result.params - published) / result.bse, 0, atol=1e-3)
+    assert result.model.loglike(published) < result.llf
+    assert result.params.iloc[-1] == pytest.approx(1.6516, abs=1e-4)
+    assert not result.at_boundary
+
+
+@pytest.mark.parametrize(
+    ("family", "llf", "omega"),
+    [("negbin", -8543.1060, 1.6241), ("double_poisson", -8603.3898, 1.4896)],
+)
+def test_health_survey_on_its_bound(real_data, family, llf, omega):
+    result = health_model(real_data, "doctorco + prescrib", family=family).fit()
+    assert result.llf == pytest.approx(llf, abs=2e-3)
+    assert result.params["omega_doctorco_prescrib"] == pytest.approx(omega, abs=1e-4)
+    assert result.at_boundary
+    assert result.invalid_rows == 0
+
+
+@pytest.mark.parametrize("kernel", ["laplace", "independent"])
+def test_soybean_means_are_too_large_for_laplace(real_data, kernel):
+    formula = "seeds + tpods ~ K + C(water)"
+    result = SarmanovCount.from_formula(formula, real_data("soybean"), kernel=kernel).fit()
+    assert result.llf == pytest.approx(-638.8105, abs=2e-3)
+    assert result.held == (["omega_seeds_tpods"] if kernel == "laplace" else [])
+    assert ("no evidence of independence" in " ".join(result.summary().notes)) == bool(result.held)
+
+
+def test_sitophilus_matches_flexcm(real_data):
+    result = SarmanovCount.from_formula("ninsect ~ extract", real_data("sitophilus")).fit()
+    assert result.llf == pytest.approx(-121.7930, abs=2e-3)
+    assert np.log(result.params["theta"]) == pytest.approx(-0.8659, abs=1e-4)
+
+
+def test_german_doctor_visits_have_no_finite_theta(real_data):
+    data = real_data("german_health_1984")
+    result = SarmanovCount.from_formula("docvis ~ outwork + kids", data).fit()
+    assert result.llf == pytest.approx(-8360.5835, abs=2e-3)
+    assert result.converged
+    assert result.held == ["theta"]
+    assert result.bse.isna().tolist() == [False, False, False, True]
+    # In an exponential family the residuals are orthogonal to the regressors.
+    assert_allclose(result.resid @ result.model.exog[0], 0, atol=1e-6)
+    assert_allclose(result.fittedvalues + result.resid, data["docvis"], atol=1e-12)
+    (note,) = result.summary().notes
+    assert "theta has no finite optimum" in note
+    assert "negbin" in note
+
+
+@pytest.mark.parametrize("family", ["double_poisson", "double_poisson_stirling", "negbin"])
+@pytest.mark.parametrize(
+    ("name", "formula"),
+    [
+        ("german_health_1984_88", "docvis + hospvis ~ outwork + kids + age + female"),
+        ("french_motor_claims", "Fire + Theft ~ DrivAge + DrivGender + VehGas"),
+        ("football_epl", "homeTeamGoals + awayTeamGoals ~ homeTeam + awayTeam"),
+        ("hunting_bioko", "BD + OT ~ SEX + METHOD + ALT"),
+        ("shunters", "x + y ~ 1"),
+    ],
+)
+def test_real_data_converge_to_a_valid_model(real_data, name, formula, family):
+    result = SarmanovCount.from_formula(formula, real_data(name), family=family).fit()
+    assert result.converged
+    assert result.invalid_rows == 0
+    assert result.llf >= result.llnull - 1e-8
+    assert np.isfinite(result.bse.drop(result.held)).all()
+    assert max(map(len, str(result.summary()).splitlines())) <= 78
