@@ -34,6 +34,7 @@ directives = [
 # Each module is built once per vector level, with its own extra C flags.
 modules = {
   'count_kernels': [],
+  'gram_kernels': cc.get_supported_arguments('-fno-signed-zeros', '-fassociative-math'),
   # gcc must vectorise a loop over a tile's 16 lanes, not unroll it first or make it a memcpy.
   'hmm_kernels': cc.get_supported_arguments(
     '--param=max-completely-peel-times=3',

@@ -130,7 +130,7 @@ class DoublePoisson(Family):
     )
     _stirling = False
     # The rows of `series_cumulants` that make up the jets of the log sum, mean and variance.
-    _JET_ROWS = ([0, 1, 2, 3, 4, 4, 5], [1, 3, 4, 6, 7, 7, 8], [3, 6, 7, 9, 10, 10, 11])
+    _JET_ROWS = ([0, 1, 2, 3, 4, 5, 6], [1, 3, 4, 7, 8, 8, 9], [3, 7, 8, 10, 11, 11, 12])
 
     def __init__(self, index: Floats, dispersion: float, *, derivatives: bool) -> None:
         super().__init__(index, dispersion, derivatives=derivatives)
@@ -181,11 +181,12 @@ class DoublePoisson(Family):
     def _cumulant(self, order: int, rate: float) -> Jet:
         rows = self._JET_ROWS[order][: 7 if self.width else 1]
         if len(self._sums.get(rate, ())) <= rows[-1]:
+            # The variance is one of the sums that check the interpolation.
             n_outputs = max(rows[-1] + 1, 4)
             self._sums[rate] = count_kernels.series_cumulants(
                 self.index - rate, self.dispersion, self._stirling, n_outputs
             )
-        return Jet(self._sums[rate][rows], self.width)
+        return Jet(self._sums[rate][rows if order else slice(len(rows))], self.width)
 
 
 class StirlingDoublePoisson(DoublePoisson):

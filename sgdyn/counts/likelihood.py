@@ -13,6 +13,7 @@ import numpy as np
 
 from sgdyn._base.parallel import single_threaded_blas, thread_map
 from sgdyn._base.types import Floats, Integers
+from sgdyn._native import gram_kernels
 from sgdyn.counts.bracket import Bracket, Corners, consecutive_slices, corner_sides, count_pairs
 from sgdyn.counts.families import Family
 from sgdyn.counts.kernels import Kernel
@@ -129,6 +130,8 @@ class Likelihood:
     def evaluate(self, x: Floats) -> Point:
         """Return the weighted log-likelihood, its derivatives and the tightest constraints."""
         parts = self.map_chunks(lambda chunk: chunk._evaluate_chunk(x))
+        if len(parts) == 1 and not self.kernel:
+            return parts[0]
         stride = self._chunk_rows * 2 ** len(self.families)
         tightest = np.concatenate([part.tightest + k * stride for k, part in enumerate(parts)])
         # Rows with the same regressors repeat a constraint.
@@ -243,24 +246,5 @@ class Likelihood:
 
     def _assemble(self, gradient: Floats, hessian: Floats) -> tuple[Floats, Floats]:
         """Sum per-row derivatives in the predictors into a gradient and Hessian."""
-        designs = self._predictors
-        spans = consecutive_slices([1 if design is None else len(design) for design in designs])
-        total, curvature = np.empty(spans[-1].stop), np.zeros((spans[-1].stop, spans[-1].stop))
-        scalars = [position for position, design in enumerate(designs) if design is None]
-        places = [spans[position].start for position in scalars]
-        total[places] = [gradient[position].sum() for position in scalars]
-        for p, left in enumerate(designs):
-            if left is None:
-                later = [q for q in scalars if q >= p]
-                curvature[spans[p], places[-len(later) :]] = hessian[p, p:].sum(axis=1)[
-                    np.subtract(later, p)
-                ]
-                continue
-            total[spans[p]] = left @ gradient[p]
-            for q, right in enumerate(designs):
-                if right is None:
-                    cross = left @ hessian[min(p, q), max(p, q)]
-                    curvature[spans[min(p, q)], spans[max(p, q)]].flat[:] = cross
-                elif q >= p:
-                    curvature[spans[p], spans[q]] = (left * hessian[p, q]) @ right.T
-        return total, np.triu(curvature) + np.triu(curvature, 1).T
+        total, upper = gram_kernels.assemble(self._predictors, gradient, hessian)
+        return total, np.where(np.tri(len(upper), dtype=bool), upper.T, upper)

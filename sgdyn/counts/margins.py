@@ -16,9 +16,11 @@ _LEAST_PILOT_ROWS = 8192
 _START_ITERATIONS = 50
 _ROUGH_TOLERANCE = 1e-3
 _TWO_POINT_EXCESS = 0.1  # about twice the expected number of rows that take a third value
-# Newton's method ends on a slope towards infinity once the information there has fallen to
-# about its tolerance. A row's index then has a variance far above this, and otherwise far below.
-_FLAT_INDEX_VARIANCE = 1e6
+# On a slope towards infinity Newton's method ends with almost no information about some row's
+# index, yet with steps that still move it by about 1, unless rounding has swallowed those too.
+_WEAK_VARIANCE = 1e4
+_PERSISTENT_STEP = 0.3
+_INFINITE_VARIANCE = 1e12
 
 
 @dataclass
@@ -136,11 +138,14 @@ def _refuse_separation(likelihood: Likelihood, point: Point) -> None:
     (design,) = likelihood.sample.designs
     information, directions = np.linalg.eigh(-point.hessian[: len(design), : len(design)])
     information = np.maximum(np.abs(information), 1e-300)
-    # No row of an orthonormal design is longer than this.
+    # No row of an orthonormal design has a greater squared length.
     longest = len(design) * likelihood.sample.weights.sum()
-    weak = information * _FLAT_INDEX_VARIANCE < longest
-    shifts = (directions[:, weak].T @ design) ** 2
-    flat = shifts.max(axis=1) > _FLAT_INDEX_VARIANCE * information[weak]
+    weak = information * _WEAK_VARIANCE < longest
+    information, directions = information[weak], directions[:, weak]
+    shifts = np.abs(directions.T @ design)
+    largest = shifts.max(axis=1)
+    moving = largest * np.abs(point.gradient[: len(design)] @ directions) > _PERSISTENT_STEP * information
+    flat = largest**2 > np.where(moving, _WEAK_VARIANCE, _INFINITE_VARIANCE) * information
     if flat.any():
         moved = shifts[flat].sum(axis=0)
-        raise Separation(directions[:, weak][:, flat], moved > 1e-6 * moved.max())
+        raise Separation(directions[:, flat], moved > 1e-3 * moved.max())

@@ -8,8 +8,9 @@ from sgdyn._base.types import Floats, Integers
 from sgdyn.counts.likelihood import Likelihood, Point
 from sgdyn.counts.quadratic import constrained_step, inverse_root
 
-TOLERANCE = 1e-10  # on the KKT residual, in units of log-likelihood
-_STALLED_TOLERANCE = 1e-6  # where rounding keeps the residual from falling further
+# On the KKT residual, for each unit of weight. The last step then moves an index by about 1e-6.
+_TOLERANCE = 1e-12
+_LOOSEST_TOLERANCE = 1e-6  # also accepted where rounding keeps the residual from falling
 _VIOLATION_TOLERANCE = 1e-7
 _LARGEST_NEW_VIOLATION = 0.5
 _MOST_WATCHED = 400
@@ -61,6 +62,7 @@ class Newton:
 
     def __init__(self, likelihood: Likelihood, limits: Floats, constrain: bool = True) -> None:
         self._likelihood = likelihood
+        self._total_weight = float(likelihood.sample.weights.sum())
         self._limits = limits
         self._constrain = constrain
         self._free = limits[0] < limits[1]
@@ -73,8 +75,9 @@ class Newton:
         self._penalty = 0.0
 
     @np.errstate(all="ignore")
-    def maximize(self, point: Point, maxiter: int, tolerance: float = TOLERANCE) -> Solution:
+    def maximize(self, point: Point, maxiter: int, tolerance: float | None = None) -> Solution:
         """Iterate from an evaluated point until the KKT conditions hold."""
+        tolerance = tolerance or min(_TOLERANCE * self._total_weight, _LOOSEST_TOLERANCE)
         if not self._constrain:
             point = _without_constraints(point)
         self._watch(point)
@@ -82,7 +85,7 @@ class Newton:
         for iteration in range(maxiter + 1):
             self._linearize(point)
             step = self._solve(point, self._values)
-            stalled = previous <= step.residual < _STALLED_TOLERANCE
+            stalled = previous <= step.residual < _LOOSEST_TOLERANCE
             valid = point.violation < _VIOLATION_TOLERANCE
             if valid and (step.residual < tolerance or stalled):
                 return self._finish(self._move(point.x, step), point, step, iteration, True)
@@ -90,7 +93,7 @@ class Newton:
             if trial is None:
                 break
             point, previous = trial, step.residual
-        converged = valid and step.residual < _STALLED_TOLERANCE
+        converged = valid and step.residual < _LOOSEST_TOLERANCE
         return self._finish(point.x.copy(), point, step, iteration, converged)
 
     def _evaluate(self, x: Floats) -> Point:
@@ -99,12 +102,12 @@ class Newton:
 
     def _watch(self, point: Point) -> None:
         """Add a point's tightest constraints to the working set."""
-        new = np.setdiff1d(point.tightest, self._watched)
+        new = point.tightest[(point.tightest[:, None] != self._watched).all(axis=1)]
         self._watched = np.concatenate([self._watched, new])
         self._multipliers = np.concatenate([self._multipliers, np.zeros(len(new))])
 
     def _linearize(self, point: Point) -> None:
-        """Build the quadratic model of the Lagrangian, and drop the slackest constraints."""
+        """Build the quadratic model of the Lagrangian."""
         values, jacobian, curvature = self._likelihood.constraints(
             point.x, self._watched, self._multipliers
         )
@@ -131,7 +134,7 @@ class Newton:
 
     def _move(self, x: Floats, step: _Step, fraction: float = 1.0) -> Floats:
         moved = np.clip(x + fraction * step.direction, *self._limits)
-        if fraction < 1:
+        if fraction < 1 or not step.at_limit.any():
             return moved
         return np.select([step.at_limit < 0, step.at_limit > 0], list(self._limits), moved)
 
@@ -167,7 +170,7 @@ class Newton:
         penalty = max(needed, (needed + self._penalty) / 2)
         promised = point.gradient @ step.direction + penalty * point.violation
         gained = trial.loglike - point.loglike + penalty * (point.violation - trial.violation)
-        rounding = 1e-13 * (abs(point.loglike) + 10 * self._likelihood.sample.weights.sum())
+        rounding = 1e-13 * (abs(point.loglike) + 10 * self._total_weight)
         if gained < 1e-4 * fraction * promised - rounding:
             return False
         self._penalty, self._at_limit = penalty, step.at_limit

@@ -1,7 +1,7 @@
 """One Newton step under linear inequalities."""
 
 import numpy as np
-from scipy.linalg import LinAlgError, cholesky, solve_triangular
+from scipy.linalg.lapack import dpotrf, dtrtri
 from scipy.optimize import nnls
 
 from sgdyn._base.types import Floats
@@ -21,11 +21,9 @@ def inverse_root(curvature: Floats, normals: Floats) -> Floats:
     unit = normals / sizes
     unit /= np.linalg.norm(unit, axis=1, keepdims=True)
     for strength in (0.0, 1.0, 1e2, 1e4, 1e6) if len(normals) else (0.0,):
-        try:
-            factor = cholesky(scaled + strength * unit.T @ unit, check_finite=False)
-        except LinAlgError:
-            continue
-        return solve_triangular(factor, np.eye(len(sizes)), check_finite=False) / sizes[:, None]
+        factor, failed = dpotrf(scaled + strength * unit.T @ unit)
+        if not failed:
+            return dtrtri(factor)[0] / sizes[:, None]
     values, vectors = np.linalg.eigh(scaled)
     return vectors / np.sqrt(np.maximum(np.abs(values), _EIGENVALUE_FLOOR)) / sizes[:, None]
 

@@ -5,7 +5,7 @@ cdef enum:
     DEGREES = 24  # a multiple of four
     BLOCK = 128  # rows whose polynomials stay in the first-level cache together
 
-cdef double INTERPOLATION_TOLERANCE = 1e-13
+cdef double INTERPOLATION_TOLERANCE = 5e-14
 # Row k holds the k-th Chebyshev polynomial at the nodes, which are therefore row 1.
 cdef double[:, ::1] CHEBYSHEV = np.cos(
     np.pi / DEGREES * (np.outer(np.arange(DEGREES), np.arange(DEGREES) + 0.5) % (2 * DEGREES))
@@ -14,6 +14,7 @@ cdef double[:, ::1] CHEBYSHEV = np.cos(
 cdef struct Panel:
     double center
     double radius
+    int degrees  # how many are needed
     double[N_CUMULANTS][DEGREES] coefficients
 
 cdef struct Job:
@@ -29,6 +30,7 @@ cdef bint fit_panel(const Job* job, Panel* panel) noexcept nogil:
     cdef double[DEGREES][N_CUMULANTS] values
     cdef double total, scale
     cdef int j, k, output
+    panel.degrees = 4
     for j in range(DEGREES):
         sum_series(&job.series, panel.center + panel.radius * CHEBYSHEV[1, j], values[j])
     for output in range(job.n_outputs):
@@ -42,11 +44,12 @@ cdef bint fit_panel(const Job* job, Panel* panel) noexcept nogil:
             scale = values[0][output]
             for j in range(DEGREES):
                 scale = min(scale, values[j][output])
-            total = (
-                fabs(panel.coefficients[output][DEGREES - 1])
-                + fabs(panel.coefficients[output][DEGREES - 2])
-            )
-            if not total <= INTERPOLATION_TOLERANCE * (scale if output else 1.0):
+            scale = INTERPOLATION_TOLERANCE * (scale if output else 1.0)
+            for k in range(DEGREES):
+                if not fabs(panel.coefficients[output][k]) <= scale:
+                    # Two negligible terms in a row show that the series has converged.
+                    panel.degrees = max(panel.degrees, (k + 6) // 4 * 4)
+            if panel.degrees > DEGREES:
                 return False
     return True
 
@@ -62,13 +65,13 @@ cdef void interpolate_block(
     for i in range(n):
         basis[0][i] = 1.0
         basis[1][i] = (job.index[rows[i]] - panel.center) * inverse_radius
-    for k in range(2, DEGREES):
+    for k in range(2, panel.degrees):
         for i in range(n):
             basis[k][i] = 2.0 * basis[1][i] * basis[k - 1][i] - basis[k - 2][i]
     for output in range(job.n_outputs):
         for i in range(n):
             total[i] = 0.0
-        for k in range(DEGREES - 4, -1, -4):
+        for k in range(panel.degrees - 4, -1, -4):
             c0, c1 = panel.coefficients[output][k], panel.coefficients[output][k + 1]
             c2, c3 = panel.coefficients[output][k + 2], panel.coefficients[output][k + 3]
             for i in range(n):
@@ -117,7 +120,7 @@ cdef void serve_rows(const Job* job, Py_ssize_t* rows, Py_ssize_t n, int depth) 
 def series_cumulants(const double[::1] index, double theta, bint stirling, int n_outputs):
     """Return the log sum of the weights at each index a, then derivatives of it plus theta mu.
 
-    The rows are the first `n_outputs` of: the log sum; a, t; aa, at, tt; aaa, aat, att;
+    The rows are the first `n_outputs` of: the log sum; a, t; aa, at, ta, tt; aaa, aat, att;
     aaaa, aaat, aatt, where t is theta. So row 1 is the mean, and row 3 the variance.
     """
     if not 1 <= n_outputs <= N_CUMULANTS:

@@ -1,7 +1,7 @@
 # The sum of the weights over all counts, and its derivatives, at one value of the index.
 
 cdef enum:
-    N_CUMULANTS = 12
+    N_CUMULANTS = 13
     LONGEST_WALK = 128  # a longer tail is integrated instead
     MOST_NODES = 1024
     # The sum hands over to the integral by a normal distribution function, which is
@@ -123,10 +123,10 @@ cdef void summarize(Nodes* nodes, double* out) noexcept nogil:
         yyss += w * y * y * (s * s + c)
 
     out[0], out[1], out[2] = largest + log(total), mode.count + mean_y, mode.slope + mean_s
-    out[3], out[4], out[5] = yy, ys, ss + mean_c
-    out[6], out[7], out[8] = yyy, yys, yss
-    out[9], out[10] = yyyy - 3.0 * yy * yy, yyys - 3.0 * yy * ys
-    out[11] = yyss - yy * ss - 2.0 * ys * ys
+    out[3], out[4], out[5], out[6] = yy, ys, ys, ss + mean_c
+    out[7], out[8], out[9] = yyy, yys, yss
+    out[10], out[11] = yyyy - 3.0 * yy * yy, yyys - 3.0 * yy * ys
+    out[12] = yyss - yy * ss - 2.0 * ys * ys
 
 
 cdef void sum_series(const Series* series, double index, double* out) noexcept nogil:

@@ -1,0 +1,131 @@
+"""Sums of per-row derivatives in linear predictors into a gradient and a Hessian.
+
+BLAS spends most of a product of two thin matrices on repacking them. This module is built apart
+because its sums may be reordered, which lets them vectorise but would ruin exp and log.
+"""
+
+import numpy as np
+
+from libc.stdint cimport uintptr_t
+
+from sgdyn._native.vecmath cimport Input, Output
+
+cdef enum:
+    BLOCK = 256  # rows whose regressors stay in the cache together
+
+cdef double[::1] ONES = np.ones(BLOCK)
+
+
+cdef inline void multiply(int n, Input left, Input right, Output out) noexcept nogil:
+    cdef int i
+    for i in range(n):
+        out[i] = left[i] * right[i]
+
+
+cdef inline double dot(int n, Input left, Input right) noexcept nogil:
+    cdef double total = 0
+    cdef int i
+    for i in range(n):
+        total += left[i] * right[i]
+    return total
+
+
+cdef void dot_tile(
+    int n, Input a, Input b, Input c, Input w, Input x, Input y, Input z, Output out
+) noexcept nogil:
+    """The products of three vectors with four, whose twelve sums fit in registers."""
+    cdef double aw = 0, ax = 0, ay = 0, az = 0, bw = 0, bx = 0, by = 0, bz = 0
+    cdef double cw = 0, cx = 0, cy = 0, cz = 0
+    cdef int i
+    for i in range(n):
+        aw, bw, cw = aw + a[i] * w[i], bw + b[i] * w[i], cw + c[i] * w[i]
+        ax, bx, cx = ax + a[i] * x[i], bx + b[i] * x[i], cx + c[i] * x[i]
+        ay, by, cy = ay + a[i] * y[i], by + b[i] * y[i], cy + c[i] * y[i]
+        az, bz, cz = az + a[i] * z[i], bz + b[i] * z[i], cz + c[i] * z[i]
+    out[0], out[1], out[2], out[3] = aw, ax, ay, az
+    out[4], out[5], out[6], out[7] = bw, bx, by, bz
+    out[8], out[9], out[10], out[11] = cw, cx, cy, cz
+
+
+cdef void add_products(
+    int n, const double* weights, const double** left, int n_left,
+    const double** right, int n_right, double* out, Py_ssize_t stride,
+) noexcept nogil:
+    """Add left diag(weights) right' to a block of `out`."""
+    cdef double[3][BLOCK] weighted
+    cdef double[12] tile
+    cdef int a = 0, b, j, k, last = n_right - 1
+    cdef bint symmetric = n_left == n_right
+    for j in range(min(n_left, n_right)):
+        symmetric &= left[j] == right[j]
+    while a < n_left:
+        for j in range(3):
+            multiply(n, left[min(a + j, n_left - 1)], weights, weighted[j])
+        b = a if symmetric else 0
+        while b < n_right:
+            dot_tile(
+                n, weighted[0], weighted[1], weighted[2], right[b], right[min(b + 1, last)],
+                right[min(b + 2, last)], right[min(b + 3, last)], tile,
+            )
+            for j in range(min(3, n_left - a)):
+                for k in range(min(4, n_right - b)):
+                    out[(a + j) * stride + b + k] += tile[4 * j + k]
+                    if symmetric and b + k >= a + 3:
+                        out[(b + k) * stride + a + j] += tile[4 * j + k]
+            b += 4
+        a += 3
+
+
+def assemble(list designs, const double[:, ::1] gradient, const double[:, :, ::1] hessian):
+    """Return the gradient, and a matrix whose upper triangle is the Hessian's.
+
+    Each design has shape (regressors, rows) and contiguous rows, or is None for a predictor that
+    is one parameter. Only the upper triangles of the per-row Hessians are read.
+    """
+    cdef Py_ssize_t start = 0, n_rows = gradient.shape[1]
+    cdef int a, p, q, n, n_predictors = len(designs)
+    cdef int[::1] first = np.cumsum(
+        [0] + [1 if design is None else len(design) for design in designs], dtype=np.intc
+    )
+    cdef int size = first[n_predictors]
+    cdef uintptr_t[::1] addresses = np.empty(size, np.uintp)
+    cdef const double** columns = <const double**>&addresses[0]
+    cdef const double[:, :] view
+    for p in range(n_predictors):
+        if designs[p] is None:
+            columns[first[p]] = &ONES[0]
+            continue
+        view = designs[p]
+        if view.shape[1] != n_rows or (n_rows > 1 and view.strides[1] != sizeof(double)):
+            raise ValueError(designs[p].strides)
+        for a in range(view.shape[0]):
+            columns[first[p] + a] = &view[a, 0]
+
+    results = np.zeros(size), np.zeros((size, size))
+    cdef double[::1] total = results[0]
+    cdef double[:, ::1] curvature = results[1]
+    cdef double* out
+    with nogil:
+        while start < n_rows:
+            n = <int>min(n_rows - start, BLOCK)
+            for p in range(n_predictors):
+                for a in range(first[p], first[p + 1]):
+                    total[a] += dot(n, columns[a], &gradient[p, start])
+                for q in range(p, n_predictors):
+                    out = &curvature[first[p], first[q]]
+                    if columns[first[q]] == &ONES[0]:
+                        for a in range(first[p + 1] - first[p]):
+                            out[a * size] += dot(n, columns[first[p] + a], &hessian[p, q, start])
+                    elif columns[first[p]] == &ONES[0]:
+                        for a in range(first[q + 1] - first[q]):
+                            out[a] += dot(n, columns[first[q] + a], &hessian[p, q, start])
+                    else:
+                        add_products(
+                            n, &hessian[p, q, start], columns + first[p], first[p + 1] - first[p],
+                            columns + first[q], first[q + 1] - first[q], out, size,
+                        )
+            for a in range(size):
+                if columns[a] != &ONES[0]:
+                    columns[a] += n
+            start += n
+    return results
