@@ -144,7 +144,10 @@ def _refuse_separation(likelihood: Likelihood, point: Point) -> None:
     information, directions = information[weak], directions[:, weak]
     shifts = np.abs(directions.T @ design)
     largest = shifts.max(axis=1)
-    moving = largest * np.abs(point.gradient[: len(design)] @ directions) > _PERSISTENT_STEP * information
+    moving = (
+        largest * np.abs(point.gradient[: len(design)] @ directions)
+        > _PERSISTENT_STEP * information
+    )
     flat = largest**2 > np.where(moving, _WEAK_VARIANCE, _INFINITE_VARIANCE) * information
     if flat.any():
         moved = shifts[flat].sum(axis=0)
