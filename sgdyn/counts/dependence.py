@@ -62,18 +62,33 @@ def probe_independence(likelihood: Likelihood, x: Floats) -> tuple[Floats, Float
     return np.sum(scores, axis=0), np.sum(information, axis=0), _intersect(list(ranges))
 
 
+def information_floor(likelihood: Likelihood, x: Floats) -> Floats:
+    """Return a lower bound on each pair's expected information, which is exact at independence.
+
+    With p the product of two psi and B the bracket, the information is E[p^2 / B] under
+    independence. By the Cauchy-Schwarz inequality that is at least E[p^2]^2 / E[p^2 B].
+    """
+
+    def on_chunk(chunk: Likelihood) -> Floats:
+        mixing = chunk.mixing(chunk.margins(x, derivatives=False))
+        variances, skews = zip(*(kernel.moments() for kernel in mixing), strict=True)
+        floors = np.array(
+            [
+                variances[j] * variances[k] / (1 + omega * skews[j] * skews[k])
+                for (j, k), omega in zip(chunk.pairs, x[chunk.blocks[-1]], strict=True)
+            ]
+        )
+        return np.where(np.isfinite(floors) & (floors > 0), floors, 0) @ chunk.sample.weights
+
+    return np.sum(likelihood.map_chunks(on_chunk), axis=0)
+
+
 def score_statistic(likelihood: Likelihood, x: Floats) -> float:
     """Return the score statistic for independence, given the independent fit.
 
     As E psi = 0, the pairs' scores are uncorrelated with each other and with the margins'.
     """
-
-    def on_chunk(chunk: Likelihood) -> Floats:
-        mixing = chunk.mixing(chunk.margins(x, derivatives=False))
-        return _pair_sums(chunk, [kernel.variance() for kernel in mixing])
-
-    variances = np.sum(likelihood.map_chunks(on_chunk), axis=0)
-    scores = probe_independence(likelihood, x)[0]
+    scores, variances = probe_independence(likelihood, x)[0], information_floor(likelihood, x)
     return float(np.sum(scores[variances > 0] ** 2 / variances[variances > 0]))
 
 

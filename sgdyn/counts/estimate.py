@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import LinAlgError, block_diag, cho_factor, cho_solve
+from scipy.linalg import block_diag
 
 from sgdyn._base.types import Flags, Floats
 from sgdyn.counts.dependence import probe_independence
@@ -11,9 +11,10 @@ from sgdyn.counts.likelihood import Likelihood, Point
 from sgdyn.counts.margins import Separation, fit_margin
 from sgdyn.counts.optimize import Newton, Solution
 
-# A pair is held at zero if it can move by less than this many standard errors.
+# A pair is held at zero if its bound is nearer than this, in standard errors or as a correlation,
 _LEAST_REACH = 1e-8
-_LEAST_INFORMATION = 1e-200
+# or if its information has left the range in which it can be computed.
+_INFORMATION_RANGE = (1e-200, 1e100)
 
 
 @dataclass
@@ -27,11 +28,14 @@ class Estimate:
         The fit without dependence.
     held : ndarray of bool
         The parameters that stopped at a limit, or that the data cannot move.
+    widths : ndarray
+        The length of each pair's valid range at independence.
     """
 
     solution: Solution
     independent: Solution
     held: Flags
+    widths: Floats
 
 
 def estimate(
@@ -39,9 +43,12 @@ def estimate(
 ) -> Estimate:
     """Maximise the likelihood, or raise `Separation`."""
     independent, limits = _fit_independent(likelihood, maxiter, start)
-    solution = independent
+    solution, ranges = independent, np.empty((0, 2))
     if likelihood.pairs:
-        omega, pair_limits = _start_pairs(likelihood, independent.x, constrain)
+        scores, information, ranges = probe_independence(likelihood, independent.x)
+        omega, pair_limits = _start_pairs(
+            scores, information, ranges, likelihood.standardized, constrain
+        )
         limits = np.hstack([limits, pair_limits])
         starts = [np.append(independent.x, omega * share) for share in (1.0, 0.0)]
         if start is not None and (limits[0] < limits[1]).all():
@@ -51,7 +58,9 @@ def estimate(
                 break
         solution = Newton(likelihood, limits, constrain).maximize(point, maxiter)
         solution.converged &= independent.converged
-    return Estimate(solution, independent, (solution.x == limits).any(axis=0))
+    return Estimate(
+        solution, independent, (solution.x == limits).any(axis=0), ranges[:, 1] - ranges[:, 0]
+    )
 
 
 def _fit_independent(
@@ -86,40 +95,15 @@ def _fit_independent(
 
 
 @np.errstate(all="ignore")
-def _start_pairs(likelihood: Likelihood, margins: Floats, constrain: bool) -> tuple[Floats, Floats]:
+def _start_pairs(
+    scores: Floats, information: Floats, ranges: Floats, standardized: bool, constrain: bool
+) -> tuple[Floats, Floats]:
     """Return a valid first step from independence for the pairs' parameters, and their limits."""
-    scores, information, ranges = probe_independence(likelihood, margins)
     bounds = np.where(scores > 0, ranges[:, 1], ranges[:, 0])
-    movable = (information > _LEAST_INFORMATION) & np.isfinite(information)
+    movable = (_INFORMATION_RANGE[0] < information) & (information < _INFORMATION_RANGE[1])
     if constrain:
-        movable &= np.abs(bounds) * np.sqrt(information) > _LEAST_REACH
+        movable &= np.abs(bounds) * (1 if standardized else np.sqrt(information)) > _LEAST_REACH
     shares = np.where(movable, np.minimum(scores / information / bounds, 1), 0)
     # The valid set is convex, so shares of the pairs' own ranges may add up to one.
     omega = np.where(shares > 0, bounds * shares / max(shares.sum() / 0.95, 1), 0)
     return omega, np.where(movable, [[-np.inf], [np.inf]], 0.0)
-
-
-def one_step(likelihood: Likelihood, fit: Estimate) -> tuple[Floats, Floats]:
-    """Return the Newton step that ignores validity, and the estimates' covariance.
-
-    The estimate plus this step is asymptotically normal whether the truth is inside the valid
-    set or on its boundary. Held parameters get zeros.
-    """
-    solution, free = fit.solution, ~fit.held
-    within = np.ix_(free, free)
-    covariance = np.zeros_like(solution.point.hessian)
-    try:
-        covariance[within] = _invert(-solution.point.hessian[within])
-    except LinAlgError:
-        # On a boundary the likelihood need not be concave across it.
-        scores = likelihood.row_scores(solution.x)[free]
-        try:
-            covariance[within] = _invert(scores * likelihood.sample.weights @ scores.T)
-        except LinAlgError:
-            covariance[within] = np.nan
-    return covariance @ solution.point.gradient * solution.binding, covariance
-
-
-def _invert(information: Floats) -> Floats:
-    factor = cho_factor(information, check_finite=False)
-    return cho_solve(factor, np.eye(len(information)), check_finite=False)

@@ -41,8 +41,8 @@ class Kernel(ABC):
         """Return E[y psi] / sd(y). A pair's correlation is its coefficient times two of these."""
 
     @abstractmethod
-    def variance(self) -> Floats:
-        """Return E psi^2."""
+    def moments(self) -> tuple[Floats, Floats]:
+        """Return E psi^2, and E psi^3 / E psi^2."""
 
 
 class Laplace(Kernel):
@@ -92,13 +92,14 @@ class Laplace(Kernel):
         loading = np.nan_to_num(self._loading_over_transform.value, posinf=0, neginf=0)
         return loading * np.exp(self._log_transform.value)
 
-    def variance(self) -> Floats:
-        """Return E psi^2."""
-        log_square = self.margin.log_laplace(2.0).value
-        log_ratio = log_square - 2 * self._log_transform.value
-        if self.standardized:
-            return np.expm1(np.minimum(log_ratio, self._LOG_CEILING)) * self._scale.value**2
-        return -np.expm1(-log_ratio) * np.exp(log_square)
+    def moments(self) -> tuple[Floats, Floats]:
+        """Return E psi^2, and E psi^3 / E psi^2."""
+        first = self._log_transform.value
+        second, third = (self.margin.log_laplace(rate).value for rate in (2.0, 3.0))
+        size = -np.diff(self.extremes(), axis=0)[0]  # 1, unless psi is standardised
+        share = -np.expm1(2 * first - second)
+        skew = (np.exp(third - second) - np.exp(first) * (1 + 2 * share)) / share
+        return size**2 * np.exp(second) * share, size * skew
 
 
 # Independent counts have no mixing function.

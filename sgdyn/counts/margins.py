@@ -48,16 +48,15 @@ def fit_margin(
     """Fit a model of one count. Also return its parameters' limits, equal for any that is held."""
     limits = _limits(likelihood)
     point = _first_point(likelihood, limits, start)
-    rough = Newton(likelihood, limits).maximize(point, maxiter, _ROUGH_TOLERANCE)
-    maxiter -= rough.iterations
-    solution = None
-    if likelihood.families[0].scaled_index and rough.x[-1] > 1:
-        solution = _fit_at_cap(likelihood, limits, rough.point, maxiter)
-    if solution is None:
-        solution = Newton(likelihood, limits).maximize(rough.point, maxiter)
-    else:
-        limits[0, -1] = limits[1, -1]
-    solution.iterations += rough.iterations
+    iterations = 0
+    # The way to an infinite dispersion is slow, so look for it before converging as well as after.
+    for tolerance in (_ROUGH_TOLERANCE, None):
+        solution = Newton(likelihood, limits).maximize(point, maxiter - iterations, tolerance)
+        point, iterations = solution.point, iterations + solution.iterations
+        if capped := _fit_at_cap(likelihood, limits, point, maxiter):
+            solution, limits[0, -1] = capped, limits[1, -1]
+            break
+    solution.iterations = iterations
     _refuse_separation(likelihood, solution.point)
     return solution, limits
 
@@ -112,6 +111,8 @@ def _fit_at_cap(
 
     It is tried only if every row's mass has gathered on two adjacent counts.
     """
+    if not likelihood.families[0].scaled_index or point.x[-1] <= 1:
+        return None
 
     def excess_variance(chunk: Likelihood) -> float:
         (margin,) = chunk.margins(point.x, derivatives=False)
@@ -131,7 +132,9 @@ def _fit_at_cap(
     if not start.is_finite:
         return None
     solution = Newton(likelihood, held).maximize(start, maxiter)
-    return solution if solution.converged and solution.point.loglike >= point.loglike else None
+    return (
+        solution if solution.converged and solution.point.loglike > point.loglike - 1e-8 else None
+    )
 
 
 def _refuse_separation(likelihood: Likelihood, point: Point) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from sgdyn._base.checks import refuse_cells, require_full_rank, require_unique, show, to_floats
+from sgdyn._base.checks import refuse_cells, require_full_rank, show, to_floats
 from sgdyn._base.formulas import Context, Terms, columns_used, complete_rows
 from sgdyn._base.saving import State
 from sgdyn._base.types import Flags, Floats
@@ -82,7 +82,9 @@ class Layout:
             used = np.all([complete_rows(terms.formula, data) for terms in self.terms], axis=0)
             designs = [
                 replace(terms, context={**context, **terms.context}).evaluate(data[used]).to_numpy()
-                for terms in self.terms
+                if used.any()
+                else np.empty((0, len(names)))
+                for terms, names in zip(self.terms, self.regressor_names, strict=True)
             ]
             return [designs[design] for design in self.design_of], data.index, used
         inputs = _per_count(exog, len(self.count_names))
@@ -170,7 +172,6 @@ def from_formulas(
 def check_rows(layout: Layout, rows: Rows) -> None:
     """Refuse values that are not counts, and designs that cannot identify their coefficients."""
     _require_rows(rows.used)
-    require_unique(layout.count_names, "counts")
     counts = rows.counts
     index = rows.index if rows.used.all() else rows.index[rows.used]
     labels = pd.DataFrame(counts, index, layout.count_names, copy=False)

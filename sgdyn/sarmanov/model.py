@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from sgdyn._base.checks import require_choice, require_integer, show
+from sgdyn._base.checks import require_choice, require_integer, require_unique, show
 from sgdyn._base.formulas import Context, caller_context
 from sgdyn._base.model import Model
 from sgdyn._base.parallel import single_threaded_blas
@@ -117,6 +117,7 @@ class SarmanovCount(Model):
     ) -> None:
         """Set everything that needs no data: the options, and the parameters' names and places."""
         counts = self.count_names = layout.count_names
+        require_unique(counts, "counts")
         self.family = list(family) if isinstance(family, list | tuple) else [family] * len(counts)
         if len(self.family) != len(counts):
             raise ValueError(

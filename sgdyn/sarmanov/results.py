@@ -16,7 +16,8 @@ from sgdyn._base.saving import State
 from sgdyn._base.summary import Summary
 from sgdyn._base.types import Flags, Floats
 from sgdyn.counts.dependence import measure_dependence, score_statistic
-from sgdyn.counts.estimate import Estimate, estimate, one_step
+from sgdyn.counts.estimate import Estimate, estimate
+from sgdyn.counts.inference import one_step
 from sgdyn.counts.likelihood import Likelihood
 from sgdyn.counts.margins import Separation
 from sgdyn.counts.sample import Sample

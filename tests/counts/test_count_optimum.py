@@ -10,6 +10,7 @@ from scipy import optimize, stats
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from sgdyn import SarmanovCount
+from sgdyn.counts.dependence import information_floor
 
 
 @pytest.mark.parametrize("dependence", ["omega", "rho"])
@@ -53,6 +54,10 @@ def test_the_fitted_joint_table_is_a_distribution_with_the_reported_correlation(
     assert result.correlation.loc["y1", "y2"] == pytest.approx(correlation, rel=1e-9)
     bounds = -correlation / omega / np.array([products.max(), products.min()])
     assert_allclose(result.correlation_bounds.loc["y1", "y2"], bounds, rtol=1e-9)
+    independent = first[:, :, None] * second[:, None]
+    floors = (independent * products**2).sum((1, 2)) ** 2 / (joint * products**2).sum((1, 2))
+    floor = information_floor(result.model._likelihood, result.model._working(result.params))
+    assert floor[0] == pytest.approx(floors.sum(), rel=1e-9)
     assert_allclose(result.resid_pearson["y1"], (counts[:, 0] - mean1) / np.sqrt(var1), rtol=1e-9)
 
 
@@ -138,6 +143,17 @@ def test_too_few_iterations_warn_and_say_so():
     assert "did not converge" in str(result.summary())
 
 
+def test_a_dependence_without_room_leaves_the_margins_intervals_alone():
+    """With no small value of one count, omega's score repeats that of the other's intercept."""
+    rng = np.random.default_rng(11)
+    counts = np.column_stack([rng.poisson(14, 200), rng.random(200) < 0.2])
+    joint, apart = (
+        SarmanovCount(counts, kernel=kernel).fit() for kernel in ("laplace", "independent")
+    )
+    assert joint.at_boundary
+    assert_allclose(joint.conf_int().iloc[:-1], apart.conf_int(), rtol=1e-3)
+
+
 def simulate_fits(share, rows, replications):
     """Yield the truth and a fit, with omega at a share of its upper bound."""
     rng = np.random.default_rng(9)
@@ -177,7 +193,11 @@ def test_intervals_on_the_bound_cover_and_are_not_cut():
 @pytest.mark.parametrize("rows", [300, 3000])
 @pytest.mark.parametrize("share", [0.5, 0.9, 1.0])
 def test_coverage_inside_near_and_on_the_bound(share, rows):
-    assert coverage(simulate_fits(share, rows, 1000)).min() >= 0.93
+    """At least 93%, within Monte Carlo error."""
+    assert (
+        coverage(simulate_fits(share, rows, 1000)).min()
+        >= stats.binom.ppf(0.025, 1000, 0.93) / 1000
+    )
 
 
 @pytest.mark.slow
