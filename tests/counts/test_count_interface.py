@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from pathlib import Path
 
 import count_reference as reference
 import numpy as np
@@ -207,3 +208,9 @@ def test_every_public_member_works_or_says_that_it_is_unsupported(data):
         "t_test_pairwise",
         "wald_test_terms",
     }
+
+
+def test_the_manual_example_runs(capsys):
+    page = (Path(__file__).parents[2] / "docs" / "counts.md").read_text(encoding="utf-8")
+    exec(page.split("```python")[1].split("```")[0], {})
+    assert "-1968.211" in capsys.readouterr().out
