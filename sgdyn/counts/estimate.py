@@ -29,7 +29,7 @@ class Estimate:
     held : ndarray of bool
         The parameters that stopped at a limit, or that the data cannot move.
     widths : ndarray
-        The length of each pair's valid range at independence.
+        The length of each pair's valid range at independence, or infinity if none is imposed.
     """
 
     solution: Solution
@@ -56,11 +56,15 @@ def estimate(
         for point in map(likelihood.evaluate, starts):
             if point.is_finite:
                 break
+        else:
+            raise ValueError(
+                "A count has no variance left in some rows, so its correlation is undefined there. "
+                "Use dependence='omega', or fewer regressors."
+            )
         solution = Newton(likelihood, limits, constrain).maximize(point, maxiter)
         solution.converged &= independent.converged
-    return Estimate(
-        solution, independent, (solution.x == limits).any(axis=0), ranges[:, 1] - ranges[:, 0]
-    )
+    widths = np.where(constrain, ranges[:, 1] - ranges[:, 0], np.inf)
+    return Estimate(solution, independent, (solution.x == limits).any(axis=0), widths)
 
 
 def _fit_independent(

@@ -18,30 +18,31 @@ def one_step(likelihood: Likelihood, fit: Estimate) -> tuple[Floats, Floats]:
     point, free = fit.solution.point, ~fit.held
     pairs = slice(len(fit.independent.x), None)
     information = -point.hessian
-    if not fit.solution.binding:
-        return np.zeros(len(free)), _invert(information, free)
-
-    # Much of a pair's information lies in rare cells. A sample that lacks them tends to reach the
-    # bound, and its observed information would make the step overshoot.
-    own = np.diag(information)[pairs]
-    floor = information_floor(likelihood, fit.solution.x)
-    information[pairs, pairs] += np.diag(np.maximum(floor - own, 0))
+    gradient = point.gradient * fit.solution.binding
+    if fit.solution.binding:
+        # Much of a pair's information lies in rare cells. A sample that lacks them tends to reach
+        # the bound, and its observed information would make the step overshoot.
+        floor = information_floor(likelihood, fit.solution.x)
+        information[pairs, pairs] += np.diag(np.maximum(floor - np.diag(information)[pairs], 0))
     covariance = _invert(information, free)
     if np.isnan(covariance).any():
         # The likelihood need not be concave across a boundary. The margins and the pairs are
         # orthogonal at independence, and each block is concave by itself.
         information = block_diag(-fit.independent.point.hessian, information[pairs, pairs])
         covariance = _invert(information, free)
-    step = covariance @ point.gradient
+    step = covariance @ gradient
 
-    # A range narrower than the pair's standard error tells more about the pair than the data do.
-    # The margins use that, lest they follow a step far out of range; it fades as the rows grow.
-    precision = np.zeros(len(free))
-    precision[pairs] = np.maximum(fit.widths, 1e-100) ** -2
-    informed = _invert(information + np.diag(precision), free)
-    step[: pairs.start] = informed[: pairs.start] @ point.gradient
-    informed[pairs, pairs] = covariance[pairs, pairs]
-    return step, informed
+    # A range narrower than the pair's standard error says more about the pair than the data do.
+    # The margins use that, lest they follow a step far out of range.
+    narrow = np.diag(covariance)[pairs] > fit.widths**2
+    if narrow.any():
+        places = pairs.start + np.flatnonzero(narrow)
+        information[places, places] += fit.widths[narrow] ** -2 - 1 / covariance[places, places]
+        informed = _invert(information, free)
+        step[: pairs.start] = informed[: pairs.start] @ gradient
+        informed[pairs, pairs] = covariance[pairs, pairs]
+        covariance = informed
+    return step, covariance
 
 
 def _invert(information: Floats, free: Flags) -> Floats:

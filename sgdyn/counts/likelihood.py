@@ -26,6 +26,10 @@ _MOST_CHUNK_ROWS = 16384
 _CHUNK_CELLS = 2**20
 _WATCHED_ROWS = 48
 
+# glibc hands a chunk's temporaries back to the system after every pass, and faults them in again,
+# until it has once freed a larger block (see M_MMAP_THRESHOLD in mallopt(3)). This is that block.
+np.empty(2 * _CHUNK_CELLS)
+
 
 @dataclass
 class Point:

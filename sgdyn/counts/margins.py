@@ -97,7 +97,7 @@ def _start_from_poisson(likelihood: Likelihood, limits: Floats) -> Floats:
     if not family.dispersion_names:
         return x
     poisson = replace(likelihood, families=[Poisson])
-    rough = 1e-3 * weights.sum()
+    rough = 0.1 * weights.sum()
     x = Newton(poisson, limits[:, :-1]).maximize(poisson.evaluate(x), _START_ITERATIONS, rough).x
     means = np.exp(np.maximum(x @ design, -30))
     dispersion = np.clip(family.start_dispersion(counts, means, weights), *limits[:, -1])

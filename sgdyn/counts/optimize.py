@@ -12,6 +12,7 @@ from sgdyn.counts.quadratic import constrained_step, inverse_root
 _TOLERANCE = 1e-12
 _LOOSEST_TOLERANCE = 1e-6  # also accepted where rounding keeps the residual from falling
 _VIOLATION_TOLERANCE = 1e-7
+_SHORT_STEP = 1e-4  # a last step this short is taken without evaluating it
 _LARGEST_NEW_VIOLATION = 0.5
 _MOST_WATCHED = 400
 _MOST_BACKTRACKS = 40
@@ -24,7 +25,7 @@ class Solution:
     Attributes
     ----------
     point : Point
-        The last evaluation. Once converged, `x` lies one negligible step beyond it.
+        The last evaluation. `x` may lie one negligible step beyond it.
     kkt_residual : float
         The squared gradient of the Lagrangian in the metric of its Hessian, plus the
         complementarity gap: about twice the log-likelihood that is left to gain.
@@ -85,10 +86,15 @@ class Newton:
         for iteration in range(maxiter + 1):
             self._linearize(point)
             step = self._solve(point, self._values)
-            stalled = previous <= step.residual < _LOOSEST_TOLERANCE
             valid = point.violation < _VIOLATION_TOLERANCE
-            if valid and (step.residual < tolerance or stalled):
-                return self._finish(self._move(point.x, step), point, step, iteration, True)
+            # Where the likelihood is flat a step can gain nothing and still be long.
+            short = (np.abs(step.direction) < _SHORT_STEP * (1 + np.abs(point.x))).all()
+            if valid and step.residual < tolerance and (short or not self._likelihood.pairs):
+                x = self._move(point.x, step) if short else point.x.copy()
+                return self._finish(x, point, step, iteration, True)
+            stalled = previous < tolerance or previous <= step.residual
+            if valid and stalled and step.residual < _LOOSEST_TOLERANCE:
+                break
             trial = self._search(point, step) if iteration < maxiter else None
             if trial is None:
                 break

@@ -143,14 +143,18 @@ def test_too_few_iterations_warn_and_say_so():
     assert "did not converge" in str(result.summary())
 
 
-def test_a_dependence_without_room_leaves_the_margins_intervals_alone():
+@pytest.mark.parametrize("size", [1000, 3])
+def test_a_dependence_without_room_leaves_the_margins_intervals_alone(size):
     """With no small value of one count, omega's score repeats that of the other's intercept."""
     rng = np.random.default_rng(11)
-    counts = np.column_stack([rng.poisson(14, 200), rng.random(200) < 0.2])
+    counts = np.column_stack(
+        [rng.negative_binomial(size, size / (size + 14 + 900 / size), 200), rng.random(200) < 0.2]
+    )
     joint, apart = (
         SarmanovCount(counts, kernel=kernel).fit() for kernel in ("laplace", "independent")
     )
-    assert joint.at_boundary
+    assert joint.invalid_rows == 0
+    assert joint.model.loglike(joint.params) == pytest.approx(joint.llf)
     assert_allclose(joint.conf_int().iloc[:-1], apart.conf_int(), rtol=1e-3)
 
 
