@@ -43,7 +43,8 @@ def estimate(
 ) -> Estimate:
     """Maximise the likelihood, or raise `Separation`."""
     independent, limits = _fit_independent(likelihood, maxiter, start)
-    solution, ranges = independent, np.empty((0, 2))
+    solution = independent
+    ranges: Floats = np.empty((0, 2))
     if likelihood.pairs:
         scores, information, ranges = probe_independence(likelihood, independent.x)
         omega, pair_limits = _start_pairs(

@@ -21,6 +21,7 @@ _TWO_POINT_EXCESS = 0.1  # about twice the expected number of rows that take a t
 _WEAK_VARIANCE = 1e4
 _PERSISTENT_STEP = 0.3
 _INFINITE_VARIANCE = 1e12
+_PERFECT_LOGLIKE = -1e-3  # a dispersion at its cap can stop the steps just short of a perfect fit
 
 
 @dataclass
@@ -151,6 +152,7 @@ def _refuse_separation(likelihood: Likelihood, point: Point) -> None:
         largest * np.abs(point.gradient[: len(design)] @ directions)
         > _PERSISTENT_STEP * information
     )
+    moving |= point.loglike > _PERFECT_LOGLIKE
     flat = largest**2 > np.where(moving, _WEAK_VARIANCE, _INFINITE_VARIANCE) * information
     if flat.any():
         moved = shifts[flat].sum(axis=0)

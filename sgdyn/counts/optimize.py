@@ -71,7 +71,7 @@ class Newton:
         sides, positions = self._limited
         self._limit_normals = np.eye(len(self._free))[positions] * (1 - 2 * sides)[:, None]
         self._watched: Integers = np.empty(0, np.intp)
-        self._multipliers = np.empty(0)
+        self._multipliers: Floats = np.empty(0)
         self._at_limit: Integers = np.zeros(len(self._free), np.intp)
         self._penalty = 0.0
 

@@ -121,6 +121,13 @@ def test_separation_names_the_count_the_column_and_a_row(family, rows):
         model.fit()
 
 
+@pytest.mark.parametrize("family", ["double_poisson", "double_poisson_stirling"])
+def test_a_threshold_that_splits_zeros_from_ones_is_separation(family):
+    x = np.linspace(-1, 1, 40)
+    with pytest.raises(ValueError, match="Separation: 'y' is predicted perfectly"):
+        SarmanovCount(x > 0.8, sm.add_constant(x), family=family).fit()
+
+
 def test_a_far_outlier_is_not_mistaken_for_separation():
     rng = np.random.default_rng(7)
     exog = sm.add_constant(rng.normal(size=300))
