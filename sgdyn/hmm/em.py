@@ -44,7 +44,7 @@ def iterate(
         progress.advance(0)
         if finished < batch:
             break
-    return Run(engine.get(), engine.loglike, done)
+    return Run(engine.get(), engine.loglike if maxiter else engine.evaluate(), done)
 
 
 def accelerate(

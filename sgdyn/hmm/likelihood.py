@@ -23,7 +23,7 @@ _OPERATIONS_PER_CALL = 2e8
 
 
 class Membership(NamedTuple):
-    """Each step's group probabilities, and the log-likelihood of its row given the earlier ones."""
+    """Each step's group probabilities, and its part of its firm's log-likelihood."""
 
     filtered: Floats
     smoothed: Floats
@@ -155,7 +155,8 @@ class Likelihood:
     def arrivals(self, values: Floats, filtered: Floats, steps: Integers) -> Arrivals:
         """Describe the moves into some steps, before their rows are seen."""
         k, first = self.k_groups, self.panel.is_first[steps]
-        before = filtered[steps - 1]
+        # Under static membership a group that has underflowed can still win in the end.
+        before = np.maximum(filtered[steps - 1], 1e-200)
         before[first] = np.eye(k)[0]
         matrices = self.rule.matrix_into(self.panel.period_of_step[steps])
         rows = 1 + k * matrices[:, None] + np.arange(k)

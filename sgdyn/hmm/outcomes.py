@@ -122,8 +122,8 @@ def test_outcome(
     differences, df = infer(contrasts, pairs)
     differences["pvalue"] = 2 * stats.t.sf(abs(differences.estimate / differences.std_err), df)
     basis = contrasts[: k - 1]
-    statistic = basis @ estimate @ np.linalg.solve(basis @ covariance @ basis.T, basis @ estimate)
-    statistic, degrees = float(statistic) / (k - 1), (k - 1, float(df.min()))
+    wald = basis @ estimate @ np.linalg.solve(basis @ covariance @ basis.T, basis @ estimate)
+    statistic, degrees = float(wald) / (k - 1), (k - 1, float(df.min()))
     pvalue = float(stats.f.sf(statistic, *degrees))
     means, _ = infer(np.eye(k), groups)
     return OutcomeTest(name, means, differences, statistic, pvalue, degrees, alpha)

@@ -13,6 +13,7 @@ from sgdyn._base.types import Floats, Integers
 # A grid with more empty periods than this, and than occupied ones, comes from a typing error.
 MOST_EMPTY_PERIODS = 20
 
+_EPOCH = np.datetime64("1970-01-01")
 _NUMBERS = "number"
 _WEEKDAYS = "weekday"
 _UNIT_NAMES = {"Y": "year", "Q": "quarter", "M": "month", "W": "week", "D": "day", "s": "second"}
@@ -62,9 +63,7 @@ class PeriodGrid:
         if self.unit == _NUMBERS:
             return pd.Index(ordinals.round(6))
         if self.unit == _WEEKDAYS:
-            return pd.PeriodIndex(
-                np.busday_offset("1970-01-01", ordinals.astype(np.int64)), freq="D"
-            )
+            return pd.PeriodIndex(np.busday_offset(_EPOCH, ordinals.astype(np.int64)), freq="D")
         return pd.PeriodIndex.from_ordinals(ordinals, freq=self.unit)
 
     @property
@@ -164,14 +163,14 @@ def _unit(times: pd.Index, codes: Integers, firms: Integers) -> str:
         return "Y" if step % 12 == 0 else "Q" if step % 3 == 0 else "M"
     if not gaps("D")[seconds > 0].all():
         return "s"
-    return _WEEKDAYS if shortest < 2 and (times.dayofweek < 5).all() else "D"
+    return _WEEKDAYS if shortest < 2 and (times.day_of_week < 5).all() else "D"
 
 
 def _ordinals(times: pd.Index, unit: str) -> np.ndarray:
     if unit == _NUMBERS:
         return times.to_numpy()
     if unit == _WEEKDAYS:
-        return np.busday_count("1970-01-01", _ordinals(times, "D").astype("datetime64[D]"))
+        return np.busday_count(_EPOCH, _ordinals(times, "D").astype("datetime64[D]"))
     periods = times.asfreq(unit) if isinstance(times, pd.PeriodIndex) else times.to_period(unit)
     return periods.asi8
 

@@ -10,7 +10,8 @@ from formulaic.parser.algos import tokenize
 from formulaic.parser.types import Token
 
 from sgdyn._base.checks import require_unique, show, to_floats
-from sgdyn._base.formulas import Context, Terms, complete_rows
+from sgdyn._base.formulas import Context, Terms, columns_used
+from sgdyn._base.types import Flags
 
 
 @dataclass
@@ -24,12 +25,10 @@ class Variables:
         """Evaluate a sum of variables on the estimation sample."""
         terms, parts = [], []
         for expression in _split(formula):
-            if expression.strip("`") in data.columns:
-                to_floats(data[[expression.strip("`")]])
-            rows = complete_rows(expression, data)
+            columns, rows = _inputs(expression, data)
             if not rows.any():
                 raise ValueError(f"Variable {show(expression)} is missing in every row.")
-            term, values = Terms.learn(f"0 + {expression}", data.loc[rows], context)
+            term, values = Terms.learn(expression, columns, context)
             if term.categories:
                 raise ValueError(f"Variable {show(expression)} is categorical; it must be numeric.")
             terms.append(term)
@@ -40,8 +39,8 @@ class Variables:
         """Evaluate the variables on new rows."""
         parts = []
         for term in self.terms:
-            rows = complete_rows(term.formula, data)
-            parts.append(_spread(term.evaluate(data.loc[rows]), rows))
+            columns, rows = _inputs(term.formula, data)
+            parts.append(_spread(term.evaluate(columns), rows))
         return pd.concat(parts, axis=1).set_axis(data.index)
 
     def state(self) -> list[dict[str, Any]]:
@@ -49,10 +48,20 @@ class Variables:
         return [term.state() for term in self.terms]
 
 
-def _spread(values: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
-    spread = np.full((len(rows), values.shape[1]), np.nan)
-    spread[rows] = values
-    return pd.DataFrame(spread, columns=values.columns)
+def _inputs(expression: str, data: pd.DataFrame) -> tuple[pd.DataFrame, Flags]:
+    """Return the complete rows of the columns that an expression reads, and which rows they are."""
+    columns = data[columns_used(expression, data)]
+    if expression.strip("`") in columns:
+        columns = pd.DataFrame(to_floats(columns), columns.index, columns.columns)
+    rows = columns.notna().all(axis=1).to_numpy()
+    return columns.loc[rows], rows
+
+
+def _spread(design: pd.DataFrame, rows: Flags) -> pd.DataFrame:
+    """Drop the intercept, and put NaN in the incomplete rows."""
+    spread = np.full((len(rows), design.shape[1] - 1), np.nan)
+    spread[rows] = design.iloc[:, 1:]
+    return pd.DataFrame(spread, columns=design.columns[1:])
 
 
 def _split(formula: str) -> list[str]:
@@ -80,10 +89,11 @@ def _split(formula: str) -> list[str]:
                 "I(...), as in I(cost / assets), or put a name that contains it in backticks."
             )
         if token.kind is Token.Kind.NAME:
-            expressions.append(f"`{token.token}`")
+            expressions.append(token.token if token.token.isidentifier() else f"`{token.token}`")
         elif is_variable:
-            expressions.append(f"{{{token.token}}}")
+            is_call = len(list(tokenize(token.token))) == 1
+            expressions.append(token.token if is_call else f"{{{token.token}}}")
     if len(tokens) % 2 == 0:
         raise ValueError(f"The formula {formula!r} must end with a variable.")
-    require_unique([expression[1:-1] for expression in expressions], "variables")
+    require_unique(expressions, "variables")
     return expressions

@@ -216,14 +216,39 @@ cdef class Engine:
             self.emission.log_density(block.first_tile + tile, densities, work.emission_scratch)
             mask(densities, n, &self.layout.seen[(block.first_tile + tile) * LANES])
         if self.rule.frozen:
-            # With no way back into a group, evidence against it must not underflow step by step.
             for cell in range(block.width, block.n_steps * block.width):
                 for k in range(n):
-                    densities = work.gain + place(cell, n) + k * LANES
-                    work.gain[k * LANES + cell % block.width] += densities[0]
-                    densities[0] = 0
+                    densities = work.gain + k * LANES
+                    densities[place(cell, n)] += densities[place(cell - block.width, n)]
         for tile in range(block.n_tiles):
             exponentiate(work.gain + tile * n * LANES, n, work.log_evidence + tile * LANES)
+        if self.rule.frozen:
+            self.front_load(block, work)
+
+    cdef void front_load(self, const Block* block, Workspace* work) noexcept nogil:
+        """Turn running products of densities into the whole product at the first step, then 1.
+
+        With no way back into a group, a filter that went step by step could lose it to underflow.
+        """
+        cdef Py_ssize_t cell, k, step, n = self.k_groups, n_cells = block.n_steps * block.width
+        cdef Py_ssize_t last = n_cells - block.width
+        cdef double* gain
+        cdef double total
+        cdef bint first
+        for cell in range(n_cells):
+            gain, first = work.gain + place(cell, n), cell < block.width
+            step = self.layout.step[block.first_tile * LANES + cell]
+            if self.task == REPORT and step >= 0:
+                total = 0
+                for k in range(n):
+                    total += self.rule.initial[k * LANES] * gain[k * LANES]
+                for k in range(n):
+                    self.filtered_out[step, k] += (
+                        self.rule.initial[k * LANES] * gain[k * LANES] / total
+                    )
+            for k in range(n):
+                gain[k * LANES] = work.gain[place(last + cell, n) + k * LANES] if first else 1
+            work.log_evidence[cell] = work.log_evidence[last + cell] if first else 0
 
     cdef void go_back(self, const Block* block, Workspace* work) noexcept nogil:
         if block.width == LANES:
@@ -270,8 +295,9 @@ cdef class Engine:
             if step >= 0:
                 self.loglike_out[step] += work.log_evidence[tile * LANES + lane]
                 for k in range(n):
-                    self.filtered_out[step, k] += work.filtered[(tile * n + k) * LANES + lane]
                     self.smoothed_out[step, k] += work.weights[k * LANES + lane]
+                    if not self.rule.frozen:
+                        self.filtered_out[step, k] += work.filtered[(tile * n + k) * LANES + lane]
 
     cdef void decode(self, const Block* block, Workspace* work) noexcept nogil:
         """Run Viterbi: `gain` becomes the best paths' weights, and `filtered` their past."""
