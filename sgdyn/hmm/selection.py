@@ -68,7 +68,7 @@ class GroupSelection:
         """The label of the model that each criterion prefers."""
         return {name: (self.table[name] * _CRITERIA[name][1]).idxmax() for name in self._criteria}
 
-    def summary(self) -> Summary:
+    def summary(self, title: str = "Choice of a group model") -> Summary:
         """Return the table, with each criterion's choice starred."""
         rows, best = [], self.best
         for label, row in self.table.iterrows():
@@ -90,7 +90,7 @@ class GroupSelection:
                 "then stand in for lasting differences between firms, so the criteria overstate "
                 "the number of groups: weigh how distinct and interpretable they are."
             )
-        return Summary([Table(rows, header, "Choice of a group model")], notes)
+        return Summary([Table(rows, header, title)], notes)
 
     def __repr__(self) -> str:
         return str(self.summary())

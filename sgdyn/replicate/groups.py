@@ -1,0 +1,127 @@
+"""The strategic-group studies: Grunfeld's firms, and a simulated panel of banks."""
+
+import numpy as np
+import pandas as pd
+from statsmodels.datasets import grunfeld
+
+from sgdyn._base.summary import Summary, Table
+from sgdyn.datasets import simulated_banks
+from sgdyn.hmm.gibbs_results import GibbsResults
+from sgdyn.hmm.model import StrategicGroupHMM
+from sgdyn.hmm.selection import select_groups
+from sgdyn.replicate.clustering import cluster_each_period, count_switches, match
+from sgdyn.replicate.report import Report
+
+_BANKS = (
+    "current_ratio + debt_equity + borrowing_assets + loans_securities + loans_deposits"
+    " + np.log(assets)"
+)
+_SIMULATED = "SIMULATED banks"
+
+
+def grunfeld_study(report: Report, seed: int) -> None:
+    """Group eleven manufacturers by size, investment and valuation."""
+    report.begin(
+        "Strategic groups on a real panel: Grunfeld's firms",
+        "Eleven US manufacturers, 1935-54 (Grunfeld 1958, as shipped with statsmodels), described "
+        "by the logarithms of market value, of investment over capital, and of value over capital. "
+        "The model is that of Ebbes, Grewal and DeSarbo (2010), whose own data are proprietary.",
+    )
+    firms = grunfeld.load_pandas().data
+    variables = {
+        "log value": firms.value,
+        "log invest/capital": firms.invest / firms.capital,
+        "log value/capital": firms.value / firms.capital,
+    }
+    frame = np.log(pd.DataFrame(variables))
+    model = StrategicGroupHMM(frame, 3, entity=firms.firm, time=firms.year)
+    report.working("searching for the maximum likelihood")
+    report.table("grunfeld_ml", model.fit(rng=seed).summary("Grunfeld's firms"), show=False)
+    report.working("running four Gibbs chains")
+    result = model.fit_gibbs(rng=seed)
+    report.table("grunfeld_gibbs", result.summary("Grunfeld's firms"))
+    report.table("grunfeld_switches", _switches(result))
+    report.working("drawing")
+    for name in ("profiles", "membership"):
+        report.plot(f"grunfeld_{name}", getattr(result, f"plot_{name}")())
+
+
+def _switches(result: GibbsResults) -> Summary:
+    rows = [
+        [
+            firm,
+            str(year),
+            str(row["from"]),
+            str(row["to"]),
+            f"{row.probability:.2f}",
+            f"{row.ever:.2f}",
+        ]
+        for (firm, year), row in result.switches().astype(object).iterrows()
+    ]
+    header = ["firm", "year", "from", "to", "P(in that year)", "P(ever moved)"]
+    return Summary([Table(rows, header, "Firms that changed group")] if rows else [])
+
+
+def bank_study(report: Report, seed: int) -> None:
+    """Recover the three groups of a simulated panel, and compare with yearly clustering."""
+    report.begin(
+        "Strategic groups on a SIMULATED panel of 63 banks",
+        "These data are simulated, with the three groups that Ebbes, Grewal and DeSarbo describe. "
+        "The numbers below show that the method recovers a known truth. They say nothing about "
+        "real banks, and do not replicate the published tables.",
+    )
+    banks = simulated_banks()
+    model = StrategicGroupHMM.from_formula(_BANKS, banks, 3, entity="bank", time="year")
+    report.working("comparing 1 to 4 groups")
+    choice = select_groups(model, range(1, 5), rng=seed)
+    report.table("simulated_banks_choice", choice.summary(f"{_SIMULATED}: how many groups?"))
+
+    report.working("running four Gibbs chains")
+    result = model.fit_gibbs(rng=seed)
+    leveraged, lending = result.means.debt_equity.idxmax(), result.means.loans_deposits.idxmax()
+    names = {leveraged: "leveraged", lending: "lending"}
+    result = result.rename_groups([names.get(group, "balanced") for group in range(3)])
+    report.table("simulated_banks_gibbs", result.summary(_SIMULATED))
+    report.table("simulated_banks_asymmetry", _asymmetry(result))
+    report.table(
+        "simulated_banks_roa", result.test_outcome(banks.roa.rename("simulated ROA")).summary()
+    )
+    report.table("simulated_banks_baseline", _baseline(result, banks, seed))
+
+    report.working("drawing")
+    for name in ("profiles", "transitions", "membership", "shares"):
+        figure = getattr(result, f"plot_{name}")()
+        figure.suptitle(_SIMULATED, fontsize=10)
+        report.plot(f"simulated_banks_{name}", figure)
+
+
+def _asymmetry(result: GibbsResults) -> Summary:
+    pairs = [("leveraged", "balanced"), ("lending", "balanced"), ("leveraged", "lending")]
+    rows = [
+        [" to ".join(pair), *(f"{value:.3f}" for value in row)]
+        for pair, row in result.test_asymmetry().loc[pairs].iterrows()
+    ]
+    header = ["move", "forward", "reverse", "diff.", "[0.025", "0.975]", "P(diff.>0)"]
+    return Summary([Table(rows, header, f"{_SIMULATED}: is a move likelier than its reverse?")])
+
+
+def _baseline(result: GibbsResults, banks: pd.DataFrame, seed: int) -> Summary:
+    shape = banks.bank.nunique(), -1
+    truth = banks.true_group.cat.codes.to_numpy().reshape(shape)
+    methods = {
+        "the truth": truth,
+        "hidden Markov model": result.membership.cat.codes.to_numpy().reshape(shape),
+        "k-means, year by year": cluster_each_period(
+            result.model.endog.reshape(*truth.shape, -1), 3, seed
+        ),
+    }
+    rows = [
+        [
+            name,
+            *map(str, count_switches(groups, truth)),
+            f"{np.mean(match(groups, truth, 3) == truth):.1%}",
+        ]
+        for name, groups in methods.items()
+    ]
+    header = ["", "switches reported", "of them spurious", "rows right"]
+    return Summary([Table(rows, header, f"{_SIMULATED}: against clustering each year alone")])
