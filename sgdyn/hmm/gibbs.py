@@ -16,12 +16,14 @@ from sgdyn.hmm.likelihood import Likelihood
 from sgdyn.hmm.posterior import Posterior
 from sgdyn.hmm.starts import Starts
 
+DEFAULT_DRAWS = 2500
 MOST_DRAW_BYTES = 4 * 2**30
 # A jump is tried after this many sweeps, or operations if the panel is small.
 _SWEEPS_PER_JUMP, _OPERATIONS_PER_JUMP = 20, 1e7
 _SCREENING_OPERATIONS = 5e7
-# Automatic thinning starts at this autocorrelation time, and aims at 4 draws.
-_SLOW_MIXING = 6.0
+# No chain starts in a mode whose log-mass is this far below the largest.
+_MINOR = 4.0
+_CORRELATION = 0.1
 _MOST_THINNING = 16
 _THINNING_OPERATIONS = 5e10
 _LEAST_BURN_TO_JUDGE = 100
@@ -36,10 +38,12 @@ class Lengths(NamedTuple):
     thin: int | None
 
     @classmethod
-    def checked(cls, draws: int, burn: int, chains: int, thin: int | None) -> "Lengths":
-        """Refuse lengths that make no sense."""
+    def checked(cls, draws: int | None, burn: int, chains: int, thin: int | None) -> "Lengths":
+        """Refuse lengths that make no sense. A length that the user gives is never stretched."""
+        if draws is not None and thin is None:
+            thin = 1
         return cls(
-            require_integer("draws", draws, 4),
+            require_integer("draws", DEFAULT_DRAWS if draws is None else draws, 8),
             require_integer("burn", burn, 0),
             require_integer("chains", chains, 1),
             None if thin is None else require_integer("thin", thin, 1),
@@ -56,7 +60,7 @@ class Lengths(NamedTuple):
 
 
 class Chains(NamedTuple):
-    """Draws as (chain, draw, value), with the sweeps between them and the modes jumped among."""
+    """Draws as (chain, draw, value), with the sweeps between them and the modes that count."""
 
     draws: Floats
     thin: int
@@ -101,7 +105,7 @@ def sample(
     jumps = None
     if len(starts) > 1:
         basins = find_basins(posterior, starts, pivot, rng, n_jobs, progress)
-        starts = [basin.start for basin in basins if basin.log_mass > basins[0].log_mass - 5]
+        starts = [basin.start for basin in basins if basin.log_mass > basins[0].log_mass - _MINOR]
         jumps = Jumps(posterior, basins) if len(basins) > 1 else None
         pivot = likelihood.viterbi(posterior.values(basins[0].shape.mean[None])[0])
     threads_per_chain = max(joblib.effective_n_jobs(n_jobs) // chains, 1)
@@ -125,7 +129,7 @@ def sample(
     ordered = np.empty((chains, draws, posterior.size))
     for chain in ordered:
         np.take(kept.pop(0), likelihood.permutation(order), axis=1, out=chain, mode="clip")
-    return Chains(ordered, thin or 1, len(jumps.shapes) if jumps else 1)
+    return Chains(ordered, thin or 1, len(starts))
 
 
 def _run_chain(
@@ -145,23 +149,16 @@ def _run_chain(
     return draws
 
 
-def monitored(posterior: Posterior, draws: Floats) -> Floats:
-    """Return the means and the estimated transition probabilities, as (quantity, chain, draw)."""
-    emission, rule = posterior.likelihood.emission, posterior.likelihood.rule
-    parts = (
-        emission.means(draws),
-        rule.table(draws)[:, :, rule.free_rows[: -1 if rule.origin else None]],
-    )
-    series = np.concatenate([part.reshape(*draws.shape[:2], -1) for part in parts], axis=-1)
-    return np.moveaxis(series[..., np.ptp(series, axis=(0, 1)) > 0], -1, 0)
-
-
 def _choose_thinning(posterior: Posterior, burnt: Floats, n_draws: int) -> int:
-    from arviz_stats.base import array_stats
-
-    effective = array_stats.ess(monitored(posterior, burnt), method="mean").min()
-    autocorrelation_time = burnt.shape[0] * burnt.shape[1] / effective
-    if autocorrelation_time < _SLOW_MIXING:
-        return 1
-    affordable = _THINNING_OPERATIONS / (posterior.likelihood.pass_cost * n_draws)
-    return int(max(min(np.ceil(autocorrelation_time / 4), affordable, _MOST_THINNING), 1))
+    """Thin until no mean or transition probability correlates much with itself four draws back."""
+    likelihood = posterior.likelihood
+    parts = likelihood.emission.means(burnt), likelihood.rule.matrices(burnt)
+    series = np.concatenate([part.reshape(*burnt.shape[:2], -1) for part in parts], axis=-1)
+    series -= series.mean(axis=(0, 1))
+    tolerated = (_CORRELATION + 2.5 / np.sqrt(series[..., 0].size)) * (series**2).mean(axis=(0, 1))
+    affordable = _THINNING_OPERATIONS / (likelihood.pass_cost * n_draws)
+    most = max(int(min(affordable, _MOST_THINNING, burnt.shape[1] / 8)), 1)
+    for thin in range(1, most):
+        if ((series[:, 4 * thin :] * series[:, : -4 * thin]).mean(axis=(0, 1)) <= tolerated).all():
+            return thin
+    return most

@@ -13,6 +13,7 @@ from sgdyn._base.parallel import Progress, thread_map
 from sgdyn._base.saving import State
 from sgdyn._base.types import Floats, Integers, Seed
 from sgdyn.hmm import evidence, plots
+from sgdyn.hmm.gibbs import DEFAULT_DRAWS
 from sgdyn.hmm.prior import GroupPrior
 from sgdyn.hmm.results import GroupResults
 
@@ -39,7 +40,7 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
     burn, thin : int
         The sweeps discarded from each chain, and run for each kept draw.
     n_modes : int
-        The number of posterior modes that the chains jumped between.
+        The number of posterior modes of comparable mass, between which the chains jumped.
     """
 
     _LASTING = (*GroupResults._LASTING, "_n_averaged")
@@ -245,8 +246,9 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
         if not self.converged:
             notes.append(
                 f"THE CHAINS HAVE NOT MIXED: R-hat should be at most {MOST_R_HAT} and the "
-                f"effective sample size at least {LEAST_EFFECTIVE_DRAWS}. Raise `draws` or `thin`, "
-                "or try fewer groups, before reporting these estimates."
+                f"effective sample size at least {LEAST_EFFECTIVE_DRAWS}. Before reporting these "
+                f"estimates, try draws={max(draws, DEFAULT_DRAWS)}, thin={4 * self.thin}, or fewer "
+                "groups."
             )
         if self.n_modes > 1:
             notes.append(f"The estimates average over {self.n_modes} modes of the posterior.")

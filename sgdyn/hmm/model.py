@@ -285,7 +285,7 @@ class StrategicGroupHMM(Model):
 
     def fit_gibbs(
         self,
-        draws: int = 2500,
+        draws: int | None = None,
         burn: int = 500,
         chains: int = 4,
         prior: GroupPrior | None = None,
@@ -303,15 +303,16 @@ class StrategicGroupHMM(Model):
 
         Parameters
         ----------
-        draws : int, default 2500
-            The draws to keep from each chain.
+        draws : int, optional
+            The draws to keep from each chain. By default 2,500, thinned as the panel needs.
         burn : int, default 500
             The sweeps to discard first.
         chains : int, default 4
         prior : GroupPrior, optional
             By default the published prior, applied to standardised variables.
         thin : int, optional
-            The sweeps for each kept draw. By default 1, or up to 16 if the burn-in mixes slowly.
+            The sweeps for each kept draw. If `draws` is given the default is 1. Otherwise it is
+            up to 16, by how slowly the burn-in mixes.
         start_params : array, optional
             Start all chains here, with no search and no jumps.
         rng : int or Generator, default 0
@@ -333,7 +334,7 @@ class StrategicGroupHMM(Model):
                 starts = gibbs.find_starts(self._likelihood, generator, n_jobs, progress)
         else:
             starts = [self._values(start_params)]
-        with Progress(chains * (burn + draws), "Gibbs draws", disp) as progress:
+        with Progress(chains * (burn + plan.draws), "Gibbs draws", disp) as progress:
             sample = gibbs.sample(posterior, starts, plan, generator, n_jobs, progress)
         return GibbsResults(self, *sample, burn, prior)
 

@@ -115,17 +115,19 @@ def plot_transitions(
     if len(limits) > 1 and k > 1:
         fig, ax = axes(ax, fig, (6.4, 4))
         moves = np.argwhere(~np.eye(k, dtype=bool))
-        periods, handles = np.arange(1, len(limits) + 1), []
+        periods = np.arange(1, len(limits) + 1)
+        handles: list[Any] = []
         for (j, target), color in zip(moves, _colors(len(moves)), strict=True):
-            handles += ax.plot(periods, limits[:, j, target, 0], color=color)
-            ax.fill_between(periods, *limits[:, j, target, 1:].T, color=color, alpha=0.1, lw=0)
+            dodged = periods + (len(handles) - (len(moves) - 1) / 2) * 0.5 / len(moves)
+            handles += ax.plot(dodged, limits[:, j, target, 0], color=color, marker="o", ms=3)
+            ax.vlines(dodged, *limits[:, j, target, 1:].T, color=color, alpha=0.45, lw=0.8)
         _label_periods(ax, self)
         ax.set(ylabel="probability of the move", ylim=(0, None))
         _legend(ax, handles, [f"{names[j]} to {names[target]}" for j, target in moves])
         return fig
 
     cell = 1.1 if k <= 6 else 0.5
-    fig, ax = axes(ax, fig, (1.8 + cell * k, 1.2 + cell * 0.7 * k))
+    fig, ax = axes(ax, fig, (2.2 + cell * k, 1.2 + cell * 0.7 * k))
     ax.imshow(np.sqrt(limits[0, :, :, 0]), cmap="Blues", vmin=0, vmax=1.1, aspect="auto")
     for (j, target), estimate in np.ndenumerate(limits[0, :, :, 0]):
         text = f"{estimate:.2f}"
@@ -187,6 +189,7 @@ def plot_membership(
         labels = [literal(firm) for firm in self.model._panel.entities[firms]]
         ax.set_yticks(range(len(firms)), labels, fontsize=9 if len(firms) <= 35 else 7)
         ax.tick_params(axis="y", length=0)
+        ax.hlines(np.arange(1, len(firms)) - 0.5, *extent[:2], color="white", lw=0.6)
     else:
         ax.set(yticks=[], ylabel=f"{tiled.n_firms:,} firms, by usual group")
     _legend(ax, [Patch(color=color) for color in colors], _names(self))
@@ -215,7 +218,7 @@ def plot_shares(self: GroupResults, ax: Axes | None = None, fig: Figure | None =
         marker = _MARKERS[group % 8] if len(shares) <= 60 else ""
         handles += ax.plot(shares.iloc[:, group], color=color, marker=marker, ms=4, clip_on=False)
     _label_periods(ax, self)
-    ax.set(ylabel="share of firms", ylim=(0, None))
+    ax.set(ylabel="share of firms", ylim=(0, 1.08 * shares.max(axis=None)))
     _legend(ax, handles, _names(self))
     return fig
 

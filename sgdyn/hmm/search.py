@@ -123,10 +123,18 @@ def _explore(
         best = modes[0] if modes else None
         modes = one_round(modes, (n_starts + 1) // 2)
         idle = idle + 1 if not modes or modes[0] is best else 0
-        # The more maxima a panel has, the longer a better one can hide.
-        if idle >= np.clip(len(modes) // 10, 1, 6):
+        if idle >= _patience(modes):
             break
     return modes
+
+
+def _patience(modes: list[Mode]) -> int:
+    """Return how many rounds may pass without a new best.
+
+    A better maximum can hide longer where maxima are many and the best one is rarely reached.
+    """
+    rarity = sum(mode.found for mode in modes) / modes[0].found if modes else 1
+    return int(np.clip(min(len(modes) / 10, rarity), 1, 6))
 
 
 def _as_parent(likelihood: Likelihood, mode: Mode) -> Parent:

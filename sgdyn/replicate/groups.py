@@ -9,6 +9,7 @@ from sgdyn.datasets import simulated_banks
 from sgdyn.hmm.gibbs_results import GibbsResults
 from sgdyn.hmm.model import StrategicGroupHMM
 from sgdyn.hmm.selection import select_groups
+from sgdyn.hmm.summary import group_label
 from sgdyn.replicate.clustering import cluster_each_period, count_switches, match
 from sgdyn.replicate.report import Report
 
@@ -24,42 +25,29 @@ def grunfeld_study(report: Report, seed: int) -> None:
     report.begin(
         "Strategic groups on a real panel: Grunfeld's firms",
         "Eleven US manufacturers, 1935-54 (Grunfeld 1958, as shipped with statsmodels), described "
-        "by the logarithms of market value, of investment over capital, and of value over capital. "
+        "by the logarithms of market value, investment and capital. "
         "The model is that of Ebbes, Grewal and DeSarbo (2010), whose own data are proprietary.",
     )
-    firms = grunfeld.load_pandas().data
-    variables = {
-        "log value": firms.value,
-        "log invest/capital": firms.invest / firms.capital,
-        "log value/capital": firms.value / firms.capital,
-    }
-    frame = np.log(pd.DataFrame(variables))
-    model = StrategicGroupHMM(frame, 3, entity=firms.firm, time=firms.year)
+    frame = grunfeld.load_pandas().data.set_index(["firm", "year"])[["value", "invest", "capital"]]
+    model = StrategicGroupHMM(np.log(frame).add_prefix("log "), 3)
     report.working("searching for the maximum likelihood")
     report.table("grunfeld_ml", model.fit(rng=seed).summary("Grunfeld's firms"), show=False)
     report.working("running four Gibbs chains")
     result = model.fit_gibbs(rng=seed)
     report.table("grunfeld_gibbs", result.summary("Grunfeld's firms"))
-    report.table("grunfeld_switches", _switches(result))
+    report.table("grunfeld_members", _members(result))
     report.working("drawing")
     for name in ("profiles", "membership"):
         report.plot(f"grunfeld_{name}", getattr(result, f"plot_{name}")())
 
 
-def _switches(result: GibbsResults) -> Summary:
-    rows = [
-        [
-            firm,
-            str(year),
-            str(row["from"]),
-            str(row["to"]),
-            f"{row.probability:.2f}",
-            f"{row.ever:.2f}",
-        ]
-        for (firm, year), row in result.switches().astype(object).iterrows()
-    ]
-    header = ["firm", "year", "from", "to", "P(in that year)", "P(ever moved)"]
-    return Summary([Table(rows, header, "Firms that changed group")] if rows else [])
+def _members(result: GibbsResults) -> Summary:
+    years = result.smoothed_probabilities.groupby(level="firm").sum()
+    years = years.loc[years.idxmax(axis=1).sort_values(kind="stable").index]
+    rows = [[firm, *(f"{count:.1f}" for count in row)] for firm, row in years.iterrows()]
+    header = ["firm", *map(group_label, years.columns)]
+    note = f"Changes of likeliest group from one year to the next: {len(result.switches())}."
+    return Summary([Table(rows, header, "Expected years in each group")], [note])
 
 
 def bank_study(report: Report, seed: int) -> None:

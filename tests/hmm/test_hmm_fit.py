@@ -152,7 +152,7 @@ def test_a_collapse_on_ties_names_the_column():
     panel[:, :, 1] = groups
     model = StrategicGroupHMM(panel, 2)
     start = two_groups(distance=8).params(model)
-    with pytest.raises(ValueError, match="tied values. Column 'y2' is 0"):
+    with pytest.raises(ValueError, match=r"tied values\. Column 'y2' is 0"):
         model.fit(start)
 
 

@@ -152,7 +152,7 @@ def test_simulation_based_calibration(reps):
 
 @pytest.fixture(scope="module")
 def two_modes():
-    """Three clusters of firms for two static groups, with the exact posterior of each assignment."""
+    """Three clusters of firms for two static groups, and the exact weight of each assignment."""
     rng = np.random.default_rng(0)
     noise = rng.normal(size=(9, 20))
     noise = (noise - noise.mean(axis=1, keepdims=True)) / noise.std(axis=1, keepdims=True)

@@ -45,6 +45,11 @@ cdef inline Py_ssize_t place(size_t cell, Py_ssize_t rows) noexcept nogil:
     return cell // LANES * rows * LANES + cell % LANES
 
 
+cdef inline double pick(bint condition, double if_true, double if_false) noexcept nogil:
+    """Choose between two values that are both already loaded, which compilers vectorise."""
+    return if_true if condition else if_false
+
+
 cdef inline double fold(const double* tile_row, Py_ssize_t lane) noexcept nogil:
     return (tile_row[lane] + tile_row[lane + FOLD]) + (
         tile_row[lane + 2 * FOLD] + tile_row[lane + 3 * FOLD]

@@ -3,13 +3,11 @@
 
 from libc.math cimport sqrt
 
+from sgdyn._native.vecmath cimport Input, Output
+
 
 cdef inline Py_ssize_t packed(Py_ssize_t row, Py_ssize_t column) noexcept nogil:
     return (row * (row + 1) >> 1) + column
-
-
-cdef inline Py_ssize_t symmetric(Py_ssize_t i, Py_ssize_t j) noexcept nogil:
-    return packed(max(i, j), min(i, j))
 
 
 cdef inline void solve_lower(
@@ -96,3 +94,22 @@ cdef inline void gram(
                     total[lane] += row[i * width + lane] * row[j * width + lane]
             for lane in range(width):
                 out[packed(i, j) * width + lane] = total[lane]
+
+
+cdef void multiply(Input matrix, Input tile, Py_ssize_t n, Output out) noexcept nogil:
+    """Multiply each lane by a whole n by n matrix, two rows at once as they share loads."""
+    cdef Py_ssize_t pair, i, other, j, lane
+    cdef double upper[LANES]
+    cdef double lower[LANES]
+    for pair in range((n + 1) // 2):
+        i, other = 2 * pair, min(2 * pair + 1, n - 1)
+        for lane in range(LANES):
+            upper[lane] = lower[lane] = 0
+        for j in range(n):
+            for lane in range(LANES):
+                upper[lane] += matrix[i * n + j] * tile[j * LANES + lane]
+                lower[lane] += matrix[other * n + j] * tile[j * LANES + lane]
+        for lane in range(LANES):
+            out[i * LANES + lane] = upper[lane]
+        for lane in range(LANES):
+            out[other * LANES + lane] = lower[lane]

@@ -8,7 +8,7 @@ from libc.math cimport isnan
 from numpy.random cimport bitgen_t
 from numpy.random.c_distributions cimport random_standard_normal
 
-from sgdyn._native.vecmath cimport vlog
+from sgdyn._native.vecmath cimport Output, vlog
 
 cdef enum:
     MAX_VARIABLES = 64
@@ -16,22 +16,28 @@ cdef enum:
 MOST_VARIABLES = MAX_VARIABLES
 cdef double HALF_LOG_2PI = 0.9189385332046727
 
+# Entry a of each lane's list. Padding names variable 0 and has `real` 0, so no loop branches on it.
 cdef struct Holes:
     Py_ssize_t most
     Py_ssize_t count[LANES]
-    unsigned char variable[LANES][MAX_VARIABLES]
+    int variable[MAX_VARIABLES][LANES]
+    double real[MAX_VARIABLES][LANES]
 
 
 cdef void find_holes(const double* rows, Py_ssize_t p, Holes* holes) noexcept nogil:
-    cdef Py_ssize_t j, lane, count
+    cdef Py_ssize_t a, j, lane, count
     holes.most = 0
     for lane in range(LANES):
         count = 0
         for j in range(p):
-            holes.variable[lane][count] = j
+            holes.variable[count][lane] = j
             count += isnan(rows[j * LANES + lane]) != 0
         holes.count[lane] = count
         holes.most = max(holes.most, count)
+    for a in range(holes.most):
+        for lane in range(LANES):
+            holes.real[a][lane] = a < holes.count[lane]
+            holes.variable[a][lane] *= a < holes.count[lane]
 
 
 cdef void fill_holes(
@@ -40,47 +46,40 @@ cdef void fill_holes(
     Py_ssize_t p,
     const double* mean,
     const double* precision,
-    double* filled,
-    double* root,
+    Output filled,
+    Output root,
     bitgen_t* rng,
 ) noexcept nogil:
     """Copy the rows with each hole at its conditional mean, or at a draw if `rng` is set.
 
     `root` receives the Cholesky factors of the holes' precision matrices.
     """
-    cdef Py_ssize_t a, b, i, j, lane
+    cdef Py_ssize_t a, b, j, lane
+    cdef double gaps[MAX_VARIABLES * LANES]
     cdef double pull[MAX_VARIABLES * LANES]
-    cdef double shift[MAX_VARIABLES * LANES]
-    cdef double total[LANES]
     cdef double entry
-    cdef const unsigned char* variable
-
+    cdef double shift[MAX_VARIABLES * LANES]
+    cdef const int* variable
+    cdef const double* real
+    cdef double* row
     for j in range(p):
         for lane in range(LANES):
             entry = rows[j * LANES + lane]
-            shift[j * LANES + lane] = mean[j] - entry if entry == entry else 0
-    for i in range(p):
-        for lane in range(LANES):
-            total[lane] = 0
-        for j in range(p):
-            entry = precision[symmetric(i, j)]
-            for lane in range(LANES):
-                total[lane] += entry * shift[j * LANES + lane]
-        for lane in range(LANES):
-            pull[i * LANES + lane] = total[lane]
-
+            entry = pick(entry == entry, entry, mean[j])
+            filled[j * LANES + lane] = entry
+            gaps[j * LANES + lane] = mean[j] - entry
+    multiply(precision, gaps, p, pull)
     for a in range(holes.most):
+        variable, real, row = holes.variable[a], holes.real[a], root + packed(a, 0) * LANES
+        for lane in range(LANES):
+            shift[a * LANES + lane] = real[lane] * pull[variable[lane] * LANES + lane]
         for b in range(a + 1):
             for lane in range(LANES):
-                root[packed(a, b) * LANES + lane] = a == b
+                row[b * LANES + lane] = (
+                    real[lane] * precision[variable[lane] * p + holes.variable[b][lane]]
+                )
         for lane in range(LANES):
-            shift[a * LANES + lane] = 0
-    for lane in range(LANES):
-        variable = holes.variable[lane]
-        for a in range(holes.count[lane]):
-            shift[a * LANES + lane] = pull[variable[a] * LANES + lane]
-            for b in range(a + 1):
-                root[packed(a, b) * LANES + lane] = precision[packed(variable[a], variable[b])]
+            row[a * LANES + lane] += 1 - real[lane]
 
     cholesky(<Wide*>NULL, root, holes.most)
     solve_lower(<Wide*>NULL, root, shift, holes.most)
@@ -89,13 +88,11 @@ cdef void fill_holes(
             for a in range(holes.count[lane]):
                 shift[a * LANES + lane] += random_standard_normal(rng)
     solve_upper(<Wide*>NULL, root, shift, holes.most)
-
-    for i in range(p * LANES):
-        filled[i] = rows[i]
-    for lane in range(LANES):
-        for a in range(holes.count[lane]):
-            j = holes.variable[lane][a]
-            filled[j * LANES + lane] = mean[j] + shift[a * LANES + lane]
+    for a in range(holes.most):
+        for lane in range(LANES):
+            filled[holes.variable[a][lane] * LANES + lane] += (
+                holes.real[a][lane] * shift[a * LANES + lane]
+            )
 
 
 cdef void integrate_holes(const Holes* holes, const double* root, double* density) noexcept nogil:
@@ -119,14 +116,18 @@ cdef void add_hole_covariances(
     const Holes* holes, double* root, double* spare, const double* weight, double* products
 ) noexcept nogil:
     """Add what filling holes by their means leaves out of the expected cross-products."""
-    cdef Py_ssize_t a, b, lane
-    cdef const unsigned char* variable
+    cdef Py_ssize_t a, b, i, lane, count
+    cdef Py_ssize_t lanes[LANES]
     invert_lower(<Wide*>NULL, root, spare, holes.most)
     gram(<Wide*>NULL, spare, root, holes.most)
-    for lane in range(LANES):
-        variable = holes.variable[lane]
-        for a in range(holes.count[lane]):
-            for b in range(a + 1):
-                products[packed(variable[a], variable[b])] += (
+    for a in range(holes.most):
+        count = 0
+        for lane in range(LANES):
+            lanes[count] = lane
+            count += a < holes.count[lane]
+        for b in range(a + 1):
+            for i in range(count):
+                lane = lanes[i]
+                products[packed(holes.variable[a][lane], holes.variable[b][lane])] += (
                     weight[lane] * root[packed(a, b) * LANES + lane]
                 )

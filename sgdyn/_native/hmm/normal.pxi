@@ -84,7 +84,7 @@ cdef class Normal(Emission):
     # Derived from the values, for each group
     cdef double* whitener
     cdef double* centre
-    cdef double* precision
+    cdef double* precision  # whole, not packed
     cdef double* log_constant
     cdef double* work
 
@@ -112,10 +112,10 @@ cdef class Normal(Emission):
         self.memory = []
         self.values = allocate(self.memory, self.size)
         self.whitener = allocate(self.memory, self.k_groups * self.n_products)
-        self.precision = allocate(self.memory, self.k_groups * self.n_products)
+        self.precision = allocate(self.memory, self.k_groups * self.p * self.p)
         self.centre = allocate(self.memory, self.k_groups * self.p)
         self.log_constant = allocate(self.memory, self.k_groups)
-        self.work = allocate(self.memory, 3 * self.n_products)
+        self.work = allocate(self.memory, 2 * self.n_products)
 
     cdef inline double* mean(self, Py_ssize_t k) noexcept nogil:
         return self.values + k * self.group_size
@@ -126,13 +126,14 @@ cdef class Normal(Emission):
     cdef bint prepare(self) noexcept nogil:
         cdef Py_ssize_t i, j, k, p = self.p
         cdef double* root = self.work
+        cdef double* precision = self.work + self.n_products
         cdef double* whitener
         for k in range(self.k_groups):
             memcpy(root, self.covariance(k), self.n_products * sizeof(double))
             cholesky(<Single*>NULL, root, p)
             whitener = self.whitener + k * self.n_products
             invert_lower(<Single*>NULL, root, whitener, p)
-            gram(<Single*>NULL, whitener, self.precision + k * self.n_products, p)
+            gram(<Single*>NULL, whitener, precision, p)
             self.log_constant[k] = -p * HALF_LOG_2PI
             for i in range(p):
                 if not root[packed(i, i)] > sqrt(self.least_variance):
@@ -141,6 +142,8 @@ cdef class Normal(Emission):
                 self.centre[k * p + i] = 0
                 for j in range(i + 1):
                     self.centre[k * p + i] += whitener[packed(i, j)] * self.mean(k)[j]
+                    self.precision[(k * p + i) * p + j] = precision[packed(i, j)]
+                    self.precision[(k * p + j) * p + i] = precision[packed(i, j)]
         return True
 
     cdef void log_density(self, Py_ssize_t tile, double* out, double* scratch) noexcept nogil:
@@ -174,7 +177,7 @@ cdef class Normal(Emission):
     cdef inline void fill(
         self, const Holes* holes, const double* rows, Py_ssize_t k, double* filled, bitgen_t* rng
     ) noexcept nogil:
-        cdef const double* precision = self.precision + k * self.n_products
+        cdef const double* precision = self.precision + k * self.p * self.p
         fill_holes(
             holes, rows, self.p, self.mean(k), precision, filled, filled + self.p * LANES, rng
         )
@@ -278,16 +281,18 @@ cdef class Normal(Emission):
 
     cdef void draw_mean(self, const double* totals, Py_ssize_t k, bitgen_t* rng) noexcept nogil:
         cdef Py_ssize_t i, j, p = self.p
-        cdef const double* precision = self.precision + k * self.n_products
+        cdef const double* precision = self.precision + k * self.p * self.p
         cdef double* root = self.work
         cdef double* mean = self.mean(k)
-        for i in range(self.n_products):
-            root[i] = self.prior_precision[k, i] + totals[0] * precision[i]
+        memcpy(root, &self.prior_precision[k, 0], self.n_products * sizeof(double))
+        for i in range(p):
+            for j in range(i + 1):
+                root[packed(i, j)] += totals[0] * precision[i * p + j]
         cholesky(<Single*>NULL, root, p)
         for i in range(p):
             mean[i] = self.prior_pull[k, i]
             for j in range(p):
-                mean[i] += precision[symmetric(i, j)] * totals[1 + j]
+                mean[i] += precision[i * p + j] * totals[1 + j]
         solve_lower(<Single*>NULL, root, mean, p)
         for i in range(p):
             mean[i] += random_standard_normal(rng)

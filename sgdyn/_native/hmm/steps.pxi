@@ -154,8 +154,3 @@ cdef inline void sample_step(
                 )
         for lane in range(width):
             future[j * LANES + lane] = total[lane]
-
-
-cdef inline double pick(bint condition, double if_true, double if_false) noexcept nogil:
-    """Choose between two values that are both already loaded, which compilers vectorise."""
-    return if_true if condition else if_false

@@ -1,0 +1,187 @@
+"""What statsmodels users expect of both models and all three kinds of result."""
+
+import inspect
+import io
+import pickle
+import pickletools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import joblib
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from statsmodels.base.model import GenericLikelihoodModel
+from statsmodels.iolib.summary2 import summary_col
+
+import sgdyn
+from sgdyn._base import saving
+from sgdyn._base.parallel import Progress, run_tasks
+
+BANKS = sgdyn.datasets.simulated_banks().iloc[:360]
+MARKETS = sgdyn.datasets.tariffs().assign(era=lambda data: np.where(data.year92, "late", "early"))
+
+
+def groups():
+    formula = "center(current_ratio) + I(debt_equity / 2)"
+    return sgdyn.StrategicGroupHMM.from_formula(formula, BANKS, 2, entity="bank", time="year")
+
+
+FITS = {
+    "groups-ml": lambda: groups().fit().rename_groups(["a b", "c"]),
+    "groups-gibbs": lambda: groups().fit_gibbs(100),
+    "counts": lambda: sgdyn.SarmanovCount.from_formula("incumbent + entrant ~ era", MARKETS).fit(),
+}
+
+
+@pytest.fixture(scope="module", params=FITS)
+def result(request):
+    return FITS[request.param]()
+
+
+def new_rows(result):
+    return (MARKETS if isinstance(result.model, sgdyn.SarmanovCount) else BANKS).iloc[-24:]
+
+
+def test_likelihood_and_criteria_agree(result):
+    model, size = result.model, len(result.params)
+    assert isinstance(model, GenericLikelihoodModel)
+    assert model.loglike(result.params) == pytest.approx(result.llf, rel=1e-12)
+    assert model.loglike(result.params[::-1]) == model.loglike(result.params.to_numpy())
+    assert_allclose(model.loglikeobs(result.params).sum(), result.llf)
+    assert_allclose(
+        model.score_obs(result.params).sum(axis=0), model.score(result.params), atol=1e-6
+    )
+    assert result.aic == pytest.approx(2 * size - 2 * result.llf)
+    assert result.bic == pytest.approx(np.log(result.nobs) * size - 2 * result.llf)
+
+
+def test_hypotheses_take_every_printed_name(result):
+    for name in result.params.index:
+        assert_allclose(result.t_test(f"{name} = 0").tvalue, result.tvalues[name])
+    first, second = result.params.index[:2]
+    by_name = result.wald_test(f"{first} = 1, {second} = 0")
+    by_matrix = result.f_test((np.eye(len(result.params))[:2], [1, 0]))
+    assert by_name.statistic == pytest.approx(2 * by_matrix.fvalue)
+    with pytest.raises(ValueError, match="Cannot read the hypothesis"):
+        result.t_test("unknown = 0")
+
+
+def test_tables(result):
+    assert f"{result.params.iloc[0]:.4f}" in str(summary_col([result]))
+    assert str(result.summary2()) == str(result.summary())
+    assert result.summary().as_latex().count(r"\begin{tabular}") == len(result.summary().tables)
+    assert "<table" in result._repr_html_()
+
+
+def test_every_public_member_works_or_says_why_not(result):
+    for owner in (result.model, pickle.loads(pickle.dumps(result))):
+        for name in dir(owner):
+            if name.startswith(("_", "fit", "plot_", "test_homogeneity")) or name == "remove_data":
+                continue
+            try:
+                member = getattr(owner, name)
+                if inspect.ismethod(member):
+                    required = [
+                        parameter.name
+                        for parameter in inspect.signature(member).parameters.values()
+                        if parameter.default is parameter.empty
+                        and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+                    ]
+                    if required in ([], ["params"]):
+                        member(*[result.params] * len(required))
+            except NotImplementedError as error:
+                assert "does not support" in str(error), name  # noqa: PT017
+    plt.close("all")
+
+
+@pytest.mark.parametrize("remove_data", [False, True])
+def test_a_saved_result_gives_the_same_summary_and_predictions(result, remove_data, tmp_path):
+    result.save(tmp_path / "fit.pkl", remove_data=remove_data)
+    loaded = sgdyn.load(tmp_path / "fit.pkl")
+    assert str(loaded.summary()) == str(result.summary())
+    pd.testing.assert_frame_equal(
+        loaded.predict(new_rows(result)), result.predict(new_rows(result))
+    )
+    assert result.model.endog is not None
+    if remove_data:
+        with pytest.raises(ValueError, match="remove_data"):
+            loaded.predict()
+        assert b"sim01" not in (tmp_path / "fit.pkl").read_bytes()
+
+
+def test_a_saved_result_names_no_class_of_ours_or_of_pandas(result):
+    texts = {
+        argument
+        for _, argument, _ in pickletools.genops(pickle.dumps(result))
+        if isinstance(argument, str)
+    }
+    modules = {text for text in texts if text.startswith(("sgdyn", "pandas", "formulaic", "stats"))}
+    assert modules == {"sgdyn._base.saving"}
+
+
+def test_a_failed_save_leaves_the_good_file(result, tmp_path):
+    result.save(path := tmp_path / "fit.pkl")
+    before = path.read_bytes()
+    with pytest.raises(TypeError):
+        saving.save([result, threading.Lock()], path)
+    assert path.read_bytes() == before
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_later_format_is_refused(result, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(saving, "FORMAT_VERSION", saving.FORMAT_VERSION + 1)
+        result.save(stream := io.BytesIO())
+    with pytest.raises(ValueError, match="later sgdyn"):
+        sgdyn.load(io.BytesIO(stream.getvalue()))
+
+
+def test_labels_survive_storage():
+    frame = pd.DataFrame(
+        {
+            "text": ["a", None, "c"],
+            "nullable": pd.array([1, None, 3]),
+            "dates": pd.date_range("2020", periods=3, tz="Europe/Paris"),
+            "periods": pd.period_range("2020Q1", periods=3, freq="Q"),
+            "bins": pd.cut([1, 5, 9], 2),
+        }
+    )
+    for table in (frame, frame.set_index(["text", "periods"]), frame.set_index("bins")):
+        pd.testing.assert_frame_equal(saving.decode(saving.encode(table)), table)
+
+
+def test_fits_at_once_in_threads_match_fits_in_turn():
+    with ThreadPoolExecutor(3) as pool:
+        together = list(pool.map(lambda fit: fit().params, FITS.values()))
+    for params, fit in zip(together, FITS.values(), strict=True):
+        assert_array_equal(params, fit().params)
+
+
+@pytest.mark.slow
+def test_processes_give_the_same_chains_as_threads():
+    with joblib.parallel_config(backend="loky"):
+        in_processes = groups().fit_gibbs(100, n_jobs=2)
+    assert_array_equal(in_processes.params, groups().fit_gibbs(100).params)
+
+
+def test_an_interrupt_stops_the_other_tasks():
+    running, stopped = threading.Event(), threading.Event()
+
+    def task(interrupts):
+        if interrupts:
+            running.wait(10)
+            raise KeyboardInterrupt
+        try:
+            for _ in range(10_000):
+                running.set()
+                progress.advance()
+                stopped.wait(0.001)
+        finally:
+            stopped.set()
+
+    with pytest.raises(KeyboardInterrupt), Progress() as progress:
+        run_tasks(task, [True, False], 2)
+    assert stopped.wait(5)
