@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     from sgdyn._native import count_kernels as count_kernels
     from sgdyn._native import gram_kernels as gram_kernels
     from sgdyn._native import hmm_kernels as hmm_kernels
+    from sgdyn._native import tail_kernels as tail_kernels
 else:
     count_kernels = _load("count_kernels")
     gram_kernels = _load("gram_kernels")
     hmm_kernels = _load("hmm_kernels")
+    tail_kernels = _load("tail_kernels")

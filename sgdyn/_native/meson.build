@@ -41,6 +41,8 @@ modules = {
     '-fno-tree-loop-distribute-patterns',
     '-fno-loop-unroll-and-jam',
   ),
+  # A loop vectorises only if all that it calls is inlined.
+  'tail_kernels': cc.get_supported_arguments('-finline-limit=2000'),
 }
 
 foreach name, module_args : modules

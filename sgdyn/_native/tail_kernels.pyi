@@ -1,0 +1,6 @@
+from sgdyn._base.types import Floats
+
+def rectangle_jets(lower: Floats, upper: Floats, rho: float, derivatives: bool) -> Floats: ...
+def box_integrals(
+    lower: Floats, upper: Floats, correlation: Floats, lattice: Floats, shifts: Floats
+) -> Floats: ...
