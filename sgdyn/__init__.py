@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from sgdyn import datasets
+from sgdyn._base.comparison import compare
 from sgdyn._base.saving import load
 from sgdyn._base.versions import show_versions
 from sgdyn.hmm.model import StrategicGroupHMM
@@ -15,6 +16,7 @@ __all__ = [
     "GroupPrior",
     "SarmanovCount",
     "StrategicGroupHMM",
+    "compare",
     "datasets",
     "load",
     "select_groups",

@@ -185,3 +185,39 @@ def test_an_interrupt_stops_the_other_tasks():
     with pytest.raises(KeyboardInterrupt), Progress() as progress:
         run_tasks(task, [True, False], 2)
     assert stopped.wait(5)
+
+
+def test_progress_is_shown_when_asked_for(capsys):
+    groups().fit(disp=True)
+    assert "EM starts" in capsys.readouterr().err
+    groups().fit(disp=False)
+    assert capsys.readouterr().err == ""
+
+
+def test_compare_ranks_fits_to_one_sample():
+    def panel(frame, formula="current_ratio + debt_equity", **options):
+        keys = {"entity": "bank", "time": "year"}
+        return sgdyn.StrategicGroupHMM.from_formula(formula, frame, 2, **keys, **options).fit()
+
+    dynamic = panel(BANKS)
+    static = panel(BANKS.iloc[::-1], "debt_equity + current_ratio", dynamics="static")
+    table = sgdyn.compare({"static": static, "dynamic": dynamic})
+    assert table.index.tolist() == ["dynamic", "static"]
+    assert table.delta_bic.tolist() == [0, static.bic - dynamic.bic]
+    rivals = {
+        "360 and 359 rows": panel(BANKS.iloc[1:]),
+        "values differ": panel(BANKS, "current_ratio + np.log(debt_equity)"),
+        "the other counts": FITS["counts"](),
+        "Gibbs result": FITS["groups-gibbs"](),
+    }
+    for message, rival in rivals.items():
+        with pytest.raises(ValueError, match=message):
+            sgdyn.compare({"dynamic": dynamic, "rival": rival})
+
+
+def test_compare_ranks_count_families():
+    fits = {
+        family: sgdyn.SarmanovCount.from_formula("incumbent ~ era", MARKETS, family=family).fit()
+        for family in ("poisson", "double_poisson")
+    }
+    assert sgdyn.compare(fits, by="aic").index[0] == "double_poisson"

@@ -1,6 +1,8 @@
 """Parallel work and progress bars. No result may depend on the number of workers."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -12,6 +14,9 @@ from threadpoolctl import ThreadpoolController
 
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
+
+# Seconds of work after which a progress bar appears unasked
+_PATIENCE = 2.0
 
 
 def run_tasks(
@@ -84,25 +89,29 @@ class Progress:
     ) -> None:
         self._ended = threading.Event()
         self._lock = threading.Lock()
-        self._bar = None
-        if show or show is None:
-            from tqdm.auto import tqdm
-
-            self._bar = tqdm(
-                total=total,
-                desc=label,
-                leave=False,
-                delay=0 if show else 2,
-                disable=False if show else None,
-            )
+        self._total, self._label, self._show = total, label, show
+        self._due = time.monotonic() + (_PATIENCE if show is None else 0 if show else math.inf)
+        self._done = 0
+        self._bar: Any = None
 
     def advance(self, steps: int = 1) -> None:
         """Record finished steps."""
-        if self._ended.is_set():
-            raise CancelledError
-        if self._bar is not None:
-            with self._lock:
+        with self._lock:
+            if self._ended.is_set():
+                raise CancelledError
+            self._done += steps
+            if self._bar is not None:
                 self._bar.update(steps)
+            elif time.monotonic() >= self._due:
+                from tqdm.auto import tqdm
+
+                self._bar = tqdm(
+                    total=self._total,
+                    initial=self._done,
+                    desc=self._label,
+                    leave=False,
+                    disable=False if self._show else None,
+                )
 
     def silent(self) -> Self:
         """Return a twin for inner work, which stops with this one but does not move its bar."""
@@ -114,9 +123,10 @@ class Progress:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._ended.set()
-        if self._bar is not None:
-            self._bar.close()
+        with self._lock:
+            self._ended.set()
+            if self._bar is not None:
+                self._bar.close()
 
     def __reduce__(self) -> tuple[type[Self], tuple[()]]:
         # A worker in another process cannot reach the bar.
