@@ -161,7 +161,7 @@ class GroupResults(GroupEstimates):
     def test_outcome(self, outcome: Any, alpha: float = 0.05) -> outcomes.OutcomeTest:
         """Compare the groups' means of an outcome, such as the return on assets.
 
-        The outcome is regressed on the membership probabilities. That is unbiased under uncertain
+        The outcome is regressed on the membership probabilities. That is consistent under uncertain
         membership if it depends on the model's variables only through the group. Errors are
         clustered by firm and include the uncertainty of the parameters.
 

@@ -122,7 +122,7 @@ def test_switch_probabilities_match_enumeration():
 
 
 @pytest.mark.parametrize("reps", [60, pytest.param(1000, marks=pytest.mark.slow)])
-def test_outcome_differences_are_not_shrunk_by_uncertain_membership(reps):
+def test_outcome_tests_hold_their_level_under_uncertain_membership(reps):
     truth, rng, rows = two_groups(1.5), np.random.default_rng(1), []
     for _ in range(reps):
         panel, groups = truth.simulate(rng, 63, 12)
@@ -131,12 +131,22 @@ def test_outcome_differences_are_not_shrunk_by_uncertain_membership(reps):
         result = model.fit(truth.params(model))
         null = result.test_outcome((outcome - groups).ravel()).pvalue
         rows.append([*result.test_outcome(outcome.ravel()).differences.iloc[0], null])
-    estimate, _, lower, upper, _, null = np.transpose(rows)
+    _, _, lower, upper, _, null = np.transpose(rows)
     slack = 3 * np.sqrt(0.95 * 0.05 / reps)
-    print(estimate.mean(), np.mean((lower < -1) & (upper > -1)), np.mean(null < 0.05))
-    assert abs(estimate.mean() + 1) < 3 * estimate.std() / np.sqrt(reps)
+    print(np.mean((lower < -1) & (upper > -1)), np.mean(null < 0.05))
     assert np.mean((lower < -1) & (upper > -1)) > 0.95 - slack
     assert np.mean(null < 0.05) < 0.05 + slack
+
+
+def test_outcome_differences_are_consistent_where_assigned_groups_shrink_them():
+    truth = two_groups(1.5)
+    panel, groups = truth.simulate(np.random.default_rng(0), 8000, 12)
+    model, outcome = StrategicGroupHMM(panel, 2), pd.Series(groups.ravel())
+    result = model.fit(truth.params(model))
+    difference = result.test_outcome(outcome.to_numpy()).differences.iloc[0]
+    assert difference.std_err < 0.01
+    assert difference.estimate == pytest.approx(-1, abs=3 * difference.std_err)
+    assert outcome.groupby(result.membership.to_numpy()).mean().diff()[1] < 0.75
 
 
 def test_residuals_are_standard_normal_only_if_the_model_is_right():
