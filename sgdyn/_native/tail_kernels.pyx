@@ -2,12 +2,17 @@
 
 import numpy as np
 
-from libc.math cimport INFINITY, M_PI, NAN, fabs, log, log1p, sqrt
+from libc.math cimport INFINITY, M_PI, NAN, exp, expm1, fabs, floor, fma, log, log1p, log2, sin, sqrt
 
 from sgdyn._native.vecmath cimport vexp, vlog
 
+include "counts/special.pxi"
+include "tails/gauss_rules.pxi"
 include "tails/normal.pxi"
 include "tails/rectangle_series.pxi"
 include "tails/rectangle_quadrature.pxi"
 include "tails/rectangle_rows.pxi"
 include "tails/boxes.pxi"
+include "tails/jets.pxi"
+include "tails/gamma_tails.pxi"
+include "tails/gamma_count.pxi"

@@ -5,26 +5,11 @@
 # the corners at every correlation. All is measured from the rectangle's densest point.
 
 cdef enum:
-    N_RULES = 5
-    MOST_NODES = 24
     N_BREAKS = 5
 
 cdef double NEGLIGIBLE_DROP = 31.0  # in the log density
-cdef int[N_RULES] RULE_SIZES = [4, 8, 12, 16, MOST_NODES]
 # Each rule integrates exp(r t) over the unit interval to 1e-12 up to this r.
 cdef double[N_RULES] RULE_REACH = [0.3, 3.5, 11.0, 22.0, INFINITY]
-cdef double[N_RULES][MOST_NODES] RULE_NODES, RULE_WEIGHTS
-
-
-cdef void tabulate_rules():
-    cdef int rule, k
-    for rule in range(N_RULES):
-        nodes, weights = np.polynomial.legendre.leggauss(RULE_SIZES[rule])
-        for k in range(RULE_SIZES[rule]):
-            RULE_NODES[rule][k], RULE_WEIGHTS[rule][k] = 0.5 * (nodes[k] + 1.0), 0.5 * weights[k]
-
-
-tabulate_rules()
 
 # At v + t, the offset from u lies above falling_start - tilt t and rising_start + tilt t, and below
 # the like lines from the two stops.

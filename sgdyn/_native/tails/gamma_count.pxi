@@ -1,0 +1,211 @@
+# The gamma-count mass function and its cumulants, as jets in log(mu) and the shape a.
+
+cdef double RENEWAL_DEPTH = 50.0  # the closed forms serve once their error is exp(-this)
+cdef double SMALLEST_SHAPE = 1e-8  # the longest run of counts bounds the cost down to here
+cdef double[3] THIN_NODES = [0.5 - sqrt(0.15), 0.5, 0.5 + sqrt(0.15)]
+cdef double[3] THIN_WEIGHTS = [5.0 / 18, 8.0 / 18, 5.0 / 18]
+
+cdef struct GammaCount:
+    double shape
+    double x  # a mu
+    # The last mass's two tails, since the next count needs one of them.
+    double count
+    bint upper
+    Jet[2] tails
+
+# Sums over the counts other than `center`, of (count - center)^k times the mass over its mass.
+cdef struct CountSums:
+    double rate
+    double center
+    Jet log_central_mass
+    Jet[3] powers
+
+
+cdef inline void start_law(GammaCount* law, double log_mu, double shape) noexcept nogil:
+    law.shape, law.x, law.count, law.upper = shape, shape * exp(log_mu), NAN, False
+
+
+cdef inline Jet log_arrival_tail(const GammaCount* law, double n, bint upper) noexcept nogil:
+    """The log chance that arrival n comes in time, or with `upper` that it does not."""
+    cdef double s = law.shape * n, inverse = 1.0 / law.shape
+    cdef Jet tail = log_tail(s, law.x, upper)
+    cdef double by_log_shape = n * tail.by_log_shape + inverse * tail.by_log_log
+    return Jet(
+        # The rounding of a large s would show in the difference between neighbours.
+        tail.value + tail.by_shape * fma(law.shape, n, -s),
+        tail.by_log,
+        n * tail.by_shape + inverse * tail.by_log,
+        tail.by_log_log,
+        by_log_shape,
+        n * (n * tail.by_shape_shape + inverse * tail.by_log_shape)
+        + inverse * (by_log_shape - inverse * tail.by_log),
+    )
+
+
+cdef Jet log_mass(GammaCount* law, double count) noexcept nogil:
+    """The log mass, which is smooth between the counts too."""
+    if count == 0.0:
+        return log_arrival_tail(law, 1.0, True)
+    cdef bint upper = upper_is_smaller(law.shape * (count + 0.5), law.x)
+    cdef Jet this, following
+    if upper == law.upper and count == law.count + 1.0:
+        this = law.tails[1]
+    else:
+        this = log_arrival_tail(law, count, upper)
+    if upper == law.upper and count == law.count - 1.0:
+        following = law.tails[0]
+    else:
+        following = log_arrival_tail(law, count + 1.0, upper)
+    law.count, law.upper, law.tails[0], law.tails[1] = count, upper, this, following
+
+    cdef Jet inner, larger = following if upper else this
+    cdef Jet log_ratio = add(this if upper else following, -1.0, larger)
+    cdef double share = -expm1(log_ratio.value)
+    cdef int k
+    if share < 0.01:
+        # The tails nearly cancel, so integrate the slope between them.
+        share = 0.0
+        for k in range(3):
+            inner = log_tail(law.shape * (count + THIN_NODES[k]), law.x, upper)
+            share += (
+                law.shape * THIN_WEIGHTS[k] * fabs(inner.by_shape) * exp(inner.value - larger.value)
+            )
+    cdef double odds = (1.0 - share) / share
+    cdef double log_share = log(share) if share < 0.5 else log1p(-exp(log_ratio.value))
+    return add(larger, 1.0, compose(log_ratio, log_share, -odds, -odds / share))
+
+
+cdef inline double add_count(
+    CountSums* sums, GammaCount* law, double count, double weight
+) noexcept nogil:
+    """Add a term, and return it without its weight."""
+    cdef double distance = count - sums.center
+    cdef Jet term = add(log_mass(law, count), -1.0, sums.log_central_mass)
+    cdef int k
+    term.value -= sums.rate * distance
+    term = exponential(term)
+    for k in range(3):
+        sums.powers[k] = add(sums.powers[k], weight, term)
+        weight *= distance
+    return term.value
+
+
+cdef void add_side(CountSums* sums, GammaCount* law, double direction) noexcept nogil:
+    """Walk away from the centre, taking long smooth runs of counts by a Gauss rule."""
+    cdef double count = sums.center, last = 1.0, term, s, smooth, length, distance, fall
+    cdef int k, run
+    while count + direction >= 0.0:
+        # The log mass bends by about a^2 / s a count.
+        s = law.shape * count + 0.5
+        smooth = 4.0 * sqrt(s) / law.shape
+        if smooth >= SHORTEST_RUN:
+            smooth = min(smooth, 20.0 / fabs(law.shape * log(law.x / s) - sums.rate))
+        if direction < 0.0:
+            smooth = min(smooth, count)
+        length = 1.0
+        if smooth >= SHORTEST_RUN:
+            run = min(<int>log2(smooth / SHORTEST_RUN), N_RUNS - 1)
+            length = SHORTEST_RUN << run
+            for k in range(MOST_NODES):
+                term = add_count(
+                    sums, law, count + direction * (0.5 + length * RUN_NODES[run][k]),
+                    length * RUN_WEIGHTS[run][k],
+                )
+        else:
+            term = add_count(sums, law, count + direction, 1.0)
+        count += direction * length
+
+        # The terms fall ever faster, so a geometric series bounds those that remain.
+        fall = (1.0 - term / last) / length
+        if not term > 0.0:
+            break
+        if fall > 0.0:
+            distance = fabs(count - sums.center) + 1.0 / fall
+            if term * distance * distance < 1e-17 * fall * sums.powers[2].value:
+                break
+        last = term
+
+
+cdef void sum_cumulants(GammaCount* law, double rate, double center, Jet* out) noexcept nogil:
+    cdef CountSums sums
+    sums.rate, sums.center, sums.log_central_mass = rate, center, log_mass(law, center)
+    sums.powers[0] = sums.powers[1] = sums.powers[2] = constant(0.0)
+    add_side(&sums, law, 1.0)
+    add_side(&sums, law, -1.0)
+    cdef Jet log_total = log_one_plus(sums.powers[0])
+    cdef Jet inverse = exponential(add(constant(0.0), -1.0, log_total))
+    cdef Jet offset = multiply(sums.powers[1], inverse)
+    out[0] = add(sums.log_central_mass, 1.0, log_total) if rate else constant(0.0)
+    out[0].value -= rate * center
+    out[1] = add(constant(center), 1.0, offset)
+    out[2] = add(multiply(sums.powers[2], inverse), -1.0, multiply(offset, offset))
+
+
+cdef void renewal_cumulants(double log_mu, double a, double rate, Jet* out) noexcept nogil:
+    """The limits for a large mean, from the leading pole of the Laplace transform in time.
+
+    With w = exp(-rate / a), E exp(-rate y) is expm1(rate) w / (a (1 - w)) exp(-a mu (1 - w)).
+    """
+    cdef Jet shape = Jet(a, 0.0, 1.0, 0.0, 0.0, 0.0)
+    cdef Jet b = compose(shape, 1.0 / a, -1.0 / (a * a), 2.0 / (a * a * a))
+    cdef Jet mu = exponential(Jet(log_mu, 1.0, 0.0, 0.0, 0.0, 0.0))
+    if rate == 0.0:
+        out[0] = constant(0.0)
+        out[1] = add(add(constant(-0.5), 0.5, b), 1.0, mu)
+        out[2] = add(add(constant(1.0 / 12), -1.0 / 12, multiply(b, b)), 1.0, multiply(b, mu))
+        return
+    cdef Jet w = exponential(add(constant(0.0), -rate, b))
+    cdef Jet loss = compose(w, -expm1(-rate / a), -1.0, 0.0)
+    cdef Jet decay = multiply(shape, loss)
+    cdef double inverse = 1.0 / decay.value, share = -1.0 / expm1(-rate)
+    cdef Jet over_decay = compose(decay, inverse, -inverse * inverse, 2.0 * inverse**3)
+    cdef Jet tilted = multiply(mu, w)
+    out[0] = compose(decay, log(expm1(rate) * inverse), -inverse, inverse * inverse)
+    out[0] = add(add(out[0], -rate, b), -1.0, multiply(mu, decay))
+    out[1] = add(add(constant(-share), 1.0, over_decay), 1.0, tilted)
+    out[2] = add(constant(share * (1.0 - share)), 1.0, multiply(b, tilted))
+    out[2] = add(out[2], 1.0, multiply(w, multiply(over_decay, over_decay)))
+
+
+def gamma_count_jets(
+    const double[:] counts, const double[:] log_mu, const double[:] shape, bint derivatives
+):
+    """Return the rows of a jet of the log mass, in log(mu) and the shape."""
+    cdef Py_ssize_t i, n = counts.shape[0]
+    result = np.empty((7 if derivatives else 1, n))
+    cdef double[:, ::1] out = result
+    cdef GammaCount law
+    with nogil:
+        for i in range(n):
+            start_law(&law, log_mu[i], shape[i])
+            store(log_mass(&law, counts[i]), &out[0, i], n, derivatives)
+    return result
+
+
+def gamma_count_cumulant_jets(
+    const double[:] log_mu, const double[:] shape, double rate, bint derivatives
+):
+    """Return the rows of three jets: log E exp(-rate y), and the weighted mean and variance."""
+    cdef Py_ssize_t i, n = log_mu.shape[0]
+    result = np.empty((3, 7 if derivatives else 1, n))
+    cdef double[:, :, ::1] out = result
+    cdef GammaCount law
+    cdef Jet[3] cumulants
+    cdef double a, center, damping
+    cdef int k
+    with nogil:
+        for i in range(n):
+            a = shape[i]
+            center = exp(log_mu[i] - rate / a)
+            # Regular arrivals make the moments ripple, which dies out slowly.
+            damping = 2.0 * sin(M_PI / a) ** 2 if a > 4.0 else 1.0
+            if not (SMALLEST_SHAPE <= a <= 1.0 / SMALLEST_SHAPE and fabs(log_mu[i]) < 680.0):
+                cumulants[0] = cumulants[1] = cumulants[2] = undefined()
+            elif a * center * damping > RENEWAL_DEPTH:
+                renewal_cumulants(log_mu[i], a, rate, cumulants)
+            else:
+                start_law(&law, log_mu[i], a)
+                sum_cumulants(&law, rate, floor(center), cumulants)
+            for k in range(3):
+                store(cumulants[k], &out[k, 0, i], n, derivatives)
+    return result
