@@ -1,8 +1,8 @@
-"""Mass functions, normalising sums and Laplace transforms of the count families."""
+"""Mass functions, tails, normalising sums and Laplace transforms of the count families."""
 
 import numpy as np
 
-from libc.math cimport M_PI, NAN, erfc, expm1, fabs, floor, log, log1p, sqrt
+from libc.math cimport INFINITY, M_PI, NAN, erfc, expm1, fabs, floor, log, log1p, sqrt
 
 from sgdyn._native.vecmath cimport Input, Output, vexp, vlog
 
@@ -10,7 +10,9 @@ cdef enum:
     TABULATED = 128  # what depends on the count alone is looked up below this count
 
 include "counts/special.pxi"
+include "counts/terms.pxi"
 include "counts/negbin.pxi"
 include "counts/series_terms.pxi"
 include "counts/series_sums.pxi"
 include "counts/series_rows.pxi"
+include "counts/tails.pxi"

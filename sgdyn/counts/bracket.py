@@ -18,6 +18,14 @@ def count_pairs(n_counts: int) -> list[tuple[int, int]]:
     return list(combinations(range(n_counts), 2))
 
 
+def pair_matrix(values: Floats, n_counts: int) -> Floats:
+    """Spread one value a pair over a symmetric matrix, with ones on its diagonal."""
+    matrix = np.eye(n_counts)
+    for (j, k), value in zip(count_pairs(n_counts), values, strict=False):
+        matrix[j, k] = matrix[k, j] = value
+    return matrix
+
+
 def consecutive_slices(sizes: Sequence[int]) -> list[slice]:
     """Cut a vector into blocks of the given sizes."""
     return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]

@@ -1,6 +1,6 @@
 """Between the parameters that users read and those in which the likelihood is maximised."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -15,18 +15,19 @@ class Coordinates:
     Parameters
     ----------
     likelihood : Likelihood
-    bases : list of ndarray
-        Each count's basis, from `orthonormalize`.
+    bases : list of dict
+        The basis of each of a count's designs, from `orthonormalize`.
     """
 
-    def __init__(self, likelihood: Likelihood, bases: Sequence[Floats]) -> None:
+    def __init__(self, likelihood: Likelihood, bases: Sequence[Mapping[str, Floats]]) -> None:
         parts, self._scaled = [], []
-        for basis, family, block in zip(
-            bases, likelihood.families, likelihood.blocks, strict=False
+        for basis, own, block in zip(
+            bases, likelihood.specifications, likelihood.blocks, strict=False
         ):
-            parts += [basis, np.eye(len(family.dispersion_names))]
-            if family.scaled_index:
-                self._scaled.append((slice(block.start, block.stop - 1), block.stop - 1))
+            parts += [basis.get(role, np.eye(1)) for role in own.roles]
+            if own.scaled:
+                dispersion = block.start + len(basis["mean"])
+                self._scaled.append((slice(block.start, dispersion), dispersion))
         self._basis = block_diag(*parts, np.eye(len(likelihood.pairs)))
         # Rows are scaled first, since regressors may differ in size by many powers of ten.
         sizes = np.abs(self._basis).max(axis=1)

@@ -1,15 +1,23 @@
 """What the pairs' parameters imply over all rows: correlations, valid ranges and scores."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sgdyn._base.types import Flags, Floats
 from sgdyn.counts.bracket import Corners
+from sgdyn.counts.copula import CopulaLikelihood, latent_means, valid_ranges
+from sgdyn.counts.copula_moments import covariance_bounds, covariances, latent_variance
+from sgdyn.counts.distribution import in_batches
+from sgdyn.counts.kernels import Kernel
 from sgdyn.counts.likelihood import Likelihood
 
 # A bracket this little below zero is rounding error in a row that sits on its bound.
 _ROUNDING = 1e-9
+# Averages that need a sum over the counts in each row take this many terms, or the least rows.
+_TABLE_CELLS = 2**20
+_LEAST_TABLE_ROWS = 512
 
 
 @dataclass
@@ -20,46 +28,147 @@ class Dependence:
     ----------
     ranges : ndarray, shape (pairs, 2)
         The values that keep every row valid with the other pairs held, or NaN if none does.
-    loadings : ndarray
-        The average correlation for each unit of the parameter.
+    correlations : ndarray
+        Averaged over the rows.
+    bounds : ndarray, shape (pairs, 2)
+        The lowest and highest that each correlation can be.
     invalid : ndarray of bool, shape (rows,)
         The rows in which some probability is negative.
     """
 
     ranges: Floats
-    loadings: Floats
+    correlations: Floats
+    bounds: Floats
     invalid: Flags
 
 
+@dataclass
+class Probe:
+    """What the independent fit shows of each pair under a Sarmanov kernel.
+
+    Attributes
+    ----------
+    scores, information : ndarray
+        The slope of the log-likelihood, and minus its curvature.
+    ranges : ndarray, shape (pairs, 2)
+        The values that keep every row valid, with the other pairs at zero.
+    """
+
+    scores: Floats
+    information: Floats
+    ranges: Floats
+
+
 def measure_dependence(likelihood: Likelihood, x: Floats) -> Dependence:
-    """Pass over the rows of a model that has a kernel."""
+    """Pass over the rows of a model that has pairs."""
+    if isinstance(likelihood, CopulaLikelihood):
+        return _measure_copula(likelihood, x)
+    omega = x[likelihood.blocks[-1]]
 
-    def on_chunk(chunk: Likelihood) -> Dependence:
+    def on_chunk(chunk: Likelihood) -> tuple[Floats, Flags]:
         mixing = chunk.mixing(chunk.margins(x, derivatives=False))
-        corners = Corners([kernel.extremes() for kernel in mixing], x[chunk.blocks[-1]])
-        loadings = _pair_sums(chunk, [kernel.loading() for kernel in mixing])
-        return Dependence(corners.ranges(), loadings, corners.values.min(axis=0) < -_ROUNDING)
+        corners = Corners([kernel.extremes() for kernel in mixing], omega)
+        return corners.ranges(), corners.values.min(axis=0) < -_ROUNDING
 
-    parts = likelihood.map_chunks(on_chunk)
-    ranges = _intersect([part.ranges for part in parts])
+    def sum_loadings(chunk: Likelihood) -> Floats:
+        mixing = chunk.mixing(chunk.margins(x, derivatives=False))
+        return pair_sums(chunk, [kernel.loading() for kernel in mixing])
+
+    parts, invalid = zip(*likelihood.map_chunks(on_chunk), strict=True)
+    ranges = _intersect(parts)
     ranges[ranges[:, 0] > ranges[:, 1] + _ROUNDING * np.abs(ranges[:, 1])] = np.nan
-    loadings = np.sum([part.loadings for part in parts], axis=0) / likelihood.sample.weights.sum()
-    return Dependence(ranges, loadings, np.concatenate([part.invalid for part in parts]))
+    loadings = np.sum(_thinned(likelihood, x).map_chunks(sum_loadings), axis=0)
+    loadings /= likelihood.sample.weights.sum()
+    bounds = np.where(loadings[:, None] > 0, ranges, 0) * loadings[:, None]
+    return Dependence(ranges, omega * loadings, bounds, np.concatenate(invalid))
 
 
-def probe_independence(likelihood: Likelihood, x: Floats) -> tuple[Floats, Floats, Floats]:
-    """Return each pair's score, observed information and valid range at independence."""
+def _measure_copula(likelihood: Likelihood, x: Floats) -> Dependence:
+    omega = x[likelihood.blocks[-1]]
 
-    def on_chunk(chunk: Likelihood) -> tuple[Floats, Floats, Floats]:
-        mixing = chunk.mixing(chunk.margins(x, derivatives=False))
-        psi = [kernel.at(y).value for kernel, y in zip(mixing, chunk.sample.counts, strict=True)]
-        ends = [kernel.extremes() for kernel in mixing]
-        ranges = [Corners([ends[j], ends[k]], np.zeros(1)).ranges()[0] for j, k in chunk.pairs]
-        squares = [values**2 for values in psi]
-        return _pair_sums(chunk, psi), _pair_sums(chunk, squares), np.array(ranges)
+    def on_chunk(chunk: Likelihood) -> Floats:
+        margins = chunk.margins(x, derivatives=False)
+        deviations = np.sqrt(np.maximum([margin.variance().value for margin in margins], 1e-150))
 
-    scores, information, ranges = zip(*likelihood.map_chunks(on_chunk), strict=True)
-    return np.sum(scores, axis=0), np.sum(information, axis=0), _intersect(list(ranges))
+        def on_rows(rows: slice) -> Floats:
+            tables = [margin.take(rows).table() for margin in margins]
+            bounds = [covariance_bounds(tables[j], tables[k]) for j, k in chunk.pairs]
+            return np.concatenate([covariances(tables, omega)[:, None], bounds], axis=1)
+
+        sizes = np.array([deviations[j] * deviations[k] for j, k in chunk.pairs])[:, None]
+        return in_batches(on_rows, len(chunk.sample)) / sizes @ chunk.sample.weights
+
+    sums = np.sum(_thinned(likelihood, x).map_chunks(on_chunk), axis=0)
+    means = sums / likelihood.sample.weights.sum()
+    ranges = valid_ranges(omega, len(likelihood.specifications))
+    return Dependence(ranges, means[:, 0], means[:, 1:], np.zeros(len(likelihood.sample), bool))
+
+
+def _thinned(likelihood: Likelihood, x: Floats) -> Likelihood:
+    """Return the model on rows that stand for all, if summing over their counts would be slow."""
+    if likelihood.kernel and not likelihood.kernel.tabulates:
+        return likelihood
+    sample = replace(likelihood.sample, counts=np.zeros_like(likelihood.sample.counts))
+    likelihood = replace(likelihood, sample=sample.collapse()[0])
+    if len(likelihood.sample) <= _LEAST_TABLE_ROWS:
+        return likelihood
+    means = np.hstack(
+        likelihood.map_chunks(
+            lambda chunk: [margin.mean().value for margin in chunk.margins(x, derivatives=False)]
+        )
+    )
+    widest = likelihood.on_rows(means.argmax(axis=1)).margins(x, derivatives=False)
+    cells = max(margin.table()[0].shape[1] for margin in widest)
+    size = max(_TABLE_CELLS // cells, _LEAST_TABLE_ROWS)
+    if len(likelihood.sample) <= size:
+        return likelihood
+    order = np.argsort(np.log(means + 1e-300).sum(axis=0), kind="stable")
+    reached = likelihood.sample.weights[order].cumsum()
+    rows = order[np.searchsorted(reached, (np.arange(size) + 0.5) / size * reached[-1])]
+    return replace(
+        likelihood, sample=likelihood.sample.take(rows, np.full(size, reached[-1] / size))
+    )
+
+
+def probe_independence(likelihood: Likelihood, x: Floats) -> Probe:
+    """Look at the pairs from the independent fit."""
+    return join_probes(
+        likelihood.map_chunks(
+            lambda chunk: probe_chunk(chunk, chunk.mixing(chunk.margins(x, derivatives=False)))
+        )
+    )
+
+
+def probe_chunk(chunk: Likelihood, mixing: Sequence[Kernel]) -> Probe:
+    """Probe one chunk of rows."""
+    psi = [kernel.at(y).value for kernel, y in zip(mixing, chunk.sample.counts, strict=True)]
+    ends = [kernel.extremes() for kernel in mixing]
+    ranges = [Corners([ends[j], ends[k]], np.zeros(1)).ranges()[0] for j, k in chunk.pairs]
+    squares = [values**2 for values in psi]
+    return Probe(pair_sums(chunk, psi), pair_sums(chunk, squares), np.array(ranges))
+
+
+def join_probes(parts: Sequence[Probe]) -> Probe:
+    """Combine the probes of chunks of rows."""
+    return Probe(
+        np.sum([part.scores for part in parts], axis=0),
+        np.sum([part.information for part in parts], axis=0),
+        _intersect([part.ranges for part in parts]),
+    )
+
+
+def latent_products(likelihood: Likelihood, x: Floats) -> Floats:
+    """Return the sums of products of the counts' expected normal scores, shape (counts, counts).
+
+    Off the diagonal they are the copula's scores at independence.
+    """
+
+    def on_chunk(chunk: Likelihood) -> Floats:
+        parts = zip(chunk.margins(x, derivatives=False), chunk.sample.counts, strict=True)
+        means = np.array([latent_means(margin, y) for margin, y in parts])
+        return means * chunk.sample.weights @ means.T
+
+    return np.sum(likelihood.map_chunks(on_chunk), axis=0)
 
 
 def information_floor(likelihood: Likelihood, x: Floats) -> Floats:
@@ -80,7 +189,7 @@ def information_floor(likelihood: Likelihood, x: Floats) -> Floats:
         )
         return np.where(np.isfinite(floors) & (floors > 0), floors, 0) @ chunk.sample.weights
 
-    return np.sum(likelihood.map_chunks(on_chunk), axis=0)
+    return np.sum(_thinned(likelihood, x).map_chunks(on_chunk), axis=0)
 
 
 def score_statistic(likelihood: Likelihood, x: Floats) -> float:
@@ -88,13 +197,23 @@ def score_statistic(likelihood: Likelihood, x: Floats) -> float:
 
     As E psi = 0, the pairs' scores are uncorrelated with each other and with the margins'.
     """
-    scores, variances = probe_independence(likelihood, x)[0], information_floor(likelihood, x)
+
+    def sum_latent_variances(chunk: Likelihood) -> Floats:
+        return pair_sums(chunk, list(map(latent_variance, chunk.margins(x, derivatives=False))))
+
+    if isinstance(likelihood, CopulaLikelihood):
+        scores = latent_products(likelihood, x)[np.triu_indices(len(likelihood.specifications), 1)]
+        variances = np.sum(_thinned(likelihood, x).map_chunks(sum_latent_variances), axis=0)
+    else:
+        scores = probe_independence(likelihood, x).scores
+        variances = information_floor(likelihood, x)
     return float(np.sum(scores[variances > 0] ** 2 / variances[variances > 0]))
 
 
-def _pair_sums(chunk: Likelihood, values: list[Floats]) -> Floats:
+def pair_sums(chunk: Likelihood, values: Sequence[Floats]) -> Floats:
+    """Return each pair's weighted sum of products."""
     return np.array([chunk.sample.weights @ (values[j] * values[k]) for j, k in chunk.pairs])
 
 
-def _intersect(ranges: list[Floats]) -> Floats:
+def _intersect(ranges: Sequence[Floats]) -> Floats:
     return np.column_stack([np.max(ranges, axis=0)[:, 0], np.min(ranges, axis=0)[:, 1]])

@@ -1,20 +1,42 @@
 """Constrained maximum likelihood: the margins one by one, and then everything together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from sgdyn._base.types import Flags, Floats
-from sgdyn.counts.dependence import probe_independence
+from sgdyn.counts.bracket import pair_matrix
+from sgdyn.counts.copula import LARGEST_CORRELATION, CopulaLikelihood
+from sgdyn.counts.dependence import Probe, latent_products, probe_independence
 from sgdyn.counts.likelihood import Likelihood, Point
-from sgdyn.counts.margins import Separation, fit_margin
+from sgdyn.counts.margins import NoOptimum, fit_margin, margin_limits
 from sgdyn.counts.optimize import Newton, Solution
 
 # A pair is held at zero if its bound is nearer than this, in standard errors or as a correlation,
 _LEAST_REACH = 1e-8
 # or if its information has left the range in which it can be computed.
 _INFORMATION_RANGE = (1e-200, 1e100)
+_REFIT_ITERATIONS = 200
+_FLAT = 1e-5  # a loss of log-likelihood that does not tell a correlation from its cap
+
+
+@dataclass
+class Independent:
+    """The margins fitted one by one.
+
+    Attributes
+    ----------
+    solution : Solution
+    limits : ndarray, shape (2, parameters)
+        Equal for a parameter that is held.
+    probe : Probe, optional
+        For the kernel that is about to be fitted, if it is known already.
+    """
+
+    solution: Solution
+    limits: Floats
+    probe: Probe | None = None
 
 
 @dataclass
@@ -39,19 +61,25 @@ class Estimate:
 
 
 def estimate(
-    likelihood: Likelihood, constrain: bool, maxiter: int, start: Floats | None = None
+    likelihood: Likelihood,
+    constrain: bool,
+    maxiter: int,
+    start: Floats | None = None,
+    independent: Independent | None = None,
 ) -> Estimate:
-    """Maximise the likelihood, or raise `Separation`."""
-    independent, limits = _fit_independent(likelihood, maxiter, start)
-    solution = independent
-    ranges: Floats = np.empty((0, 2))
+    """Maximise the likelihood, from the independent fit if it is known, or raise `NoOptimum`."""
+    independent = independent or fit_independent(likelihood, maxiter, start)
+    solution, limits = replace(independent.solution), independent.limits
+    widths = np.full(len(likelihood.pairs), np.inf)
     if likelihood.pairs:
-        scores, information, ranges = probe_independence(likelihood, independent.x)
-        omega, pair_limits = _start_pairs(
-            scores, information, ranges, likelihood.standardized, constrain
-        )
+        if isinstance(likelihood, CopulaLikelihood):
+            omega, pair_limits = _start_copula(likelihood, solution.x)
+        else:
+            probe = independent.probe or probe_independence(likelihood, solution.x)
+            omega, pair_limits = _start_pairs(probe, likelihood.standardized, constrain)
+            widths = np.where(constrain, probe.ranges[:, 1] - probe.ranges[:, 0], np.inf)
         limits = np.hstack([limits, pair_limits])
-        starts = [np.append(independent.x, omega * share) for share in (1.0, 0.0)]
+        starts = [np.append(solution.x, omega * share) for share in (1.0, 0.0)]
         if start is not None and (limits[0] < limits[1]).all():
             starts.insert(0, np.clip(start, *limits))
         for point in map(likelihood.evaluate, starts):
@@ -63,22 +91,70 @@ def estimate(
                 "Use dependence='omega', or fewer regressors."
             )
         solution = Newton(likelihood, limits, constrain).maximize(point, maxiter)
-        solution.converged &= independent.converged
-    widths = np.where(constrain, ranges[:, 1] - ranges[:, 0], np.inf)
-    return Estimate(solution, independent, (solution.x == limits).any(axis=0), widths)
+        if isinstance(likelihood, CopulaLikelihood):
+            solution = _hold_unbounded_pairs(likelihood, solution, limits)
+        solution.converged &= independent.solution.converged
+    return Estimate(solution, independent.solution, (solution.x == limits).any(axis=0), widths)
 
 
-def _fit_independent(
-    likelihood: Likelihood, maxiter: int, start: Floats | None
-) -> tuple[Solution, Floats]:
+def null_loglike(likelihood: Likelihood, constrain: bool) -> float:
+    """Return the greatest log-likelihood with intercepts alone, or NaN if none is found."""
+    sample, ones = likelihood.sample, np.ones((1, len(likelihood.sample)))
+    regressors = [
+        {role: array if array.ndim == 1 else ones for role, array in own.items()}
+        for own in sample.regressors
+    ]
+    null = replace(
+        likelihood,
+        sample=replace(sample, regressors=regressors).collapse()[0],
+        specifications=[replace(own, varying=False) for own in likelihood.specifications],
+    )
+    try:
+        solution = estimate(null, constrain, _REFIT_ITERATIONS).solution
+    except NoOptimum:
+        return np.nan
+    if not solution.converged:
+        return np.nan
+    if null.is_pairwise:
+        return float(null.sample.weights @ null.full_row_loglikes(solution.x))
+    return solution.point.loglike
+
+
+def profile(
+    likelihood: Likelihood, x: Floats, held: Flags, place: int, values: Floats, constrain: bool
+) -> Floats:
+    """Return the maximum with one parameter at each value, or NaN where none is found."""
+    limits = np.hstack(
+        [
+            *(margin_limits(likelihood.margin(k)) for k in range(len(likelihood.specifications))),
+            np.repeat([[-np.inf], [np.inf]], len(likelihood.pairs), axis=1),
+        ]
+    )
+    fixed = held | np.isclose(x, limits, rtol=1e-9, atol=0).any(axis=0)
+    limits[:, fixed] = x[fixed]
+    loglikes = np.full(len(values), np.nan)
+    # Each fit starts from its neighbour on the side of the estimate.
+    for side in (values >= x[place], values < x[place]):
+        start = x.copy()
+        for position in sorted(np.flatnonzero(side), key=lambda k: abs(values[k] - x[place])):
+            start[place] = limits[:, place] = values[position]
+            if (point := likelihood.evaluate(start)).is_finite:
+                solution = Newton(likelihood, limits, constrain).maximize(point, _REFIT_ITERATIONS)
+                if solution.converged:
+                    start, loglikes[position] = solution.x, solution.point.loglike
+    return loglikes
+
+
+def fit_independent(likelihood: Likelihood, maxiter: int, start: Floats | None) -> Independent:
+    """Fit each count alone, or raise `NoOptimum`."""
     fits, limits = [], []
     for position, block in enumerate(likelihood.blocks[:-1]):
         try:
             fit, own_limits = fit_margin(
                 likelihood.margin(position), maxiter, None if start is None else start[block]
             )
-        except Separation as separation:
-            separation.position = position
+        except NoOptimum as failure:
+            failure.position = position
             raise
         fits.append(fit)
         limits.append(own_limits)
@@ -96,14 +172,13 @@ def _fit_independent(
         kkt_residual=sum(fit.kkt_residual for fit in fits),
         binding=False,
     )
-    return solution, np.hstack(limits)
+    return Independent(solution, np.hstack(limits))
 
 
 @np.errstate(all="ignore")
-def _start_pairs(
-    scores: Floats, information: Floats, ranges: Floats, standardized: bool, constrain: bool
-) -> tuple[Floats, Floats]:
+def _start_pairs(probe: Probe, standardized: bool, constrain: bool) -> tuple[Floats, Floats]:
     """Return a valid first step from independence for the pairs' parameters, and their limits."""
+    scores, information, ranges = probe.scores, probe.information, probe.ranges
     bounds = np.where(scores > 0, ranges[:, 1], ranges[:, 0])
     movable = (_INFORMATION_RANGE[0] < information) & (information < _INFORMATION_RANGE[1])
     if constrain:
@@ -112,3 +187,42 @@ def _start_pairs(
     # The valid set is convex, so shares of the pairs' own ranges may add up to one.
     omega = np.where(shares > 0, bounds * shares / max(shares.sum() / 0.95, 1), 0)
     return omega, np.where(movable, [[-np.inf], [np.inf]], 0.0)
+
+
+def _start_copula(likelihood: Likelihood, x: Floats) -> tuple[Floats, Floats]:
+    """Return the correlations of the expected normal scores, allowing for their coarseness."""
+    products = latent_products(likelihood, x) / likelihood.sample.weights.sum()
+    pairs = np.triu_indices(len(products), 1)
+    sizes = np.sqrt(np.outer(np.diag(products), np.diag(products)))[pairs] + 1e-300
+    omega = products[pairs] / sizes / np.clip(sizes, 0.3, 1)
+    lowest = np.linalg.eigvalsh(pair_matrix(omega, len(products)))[0]
+    omega /= max((1 - lowest) / 0.95, 1)
+    return omega, np.repeat([[-np.inf], [np.inf]], len(omega), axis=1)
+
+
+def _hold_unbounded_pairs(likelihood: Likelihood, solution: Solution, limits: Floats) -> Solution:
+    """Hold each correlation that is as likely at its cap, as when two counts never occur together.
+
+    Two counts move to the cap. More stay put, since their matrix must remain positive definite.
+    """
+    total = len(likelihood.specifications)
+    for position, (j, k) in enumerate(likelihood.pairs, likelihood.blocks[-1].start):
+        omega, blocks = solution.x[position], likelihood.blocks
+        if (
+            -solution.point.hessian[position, position] > 1
+            and abs(omega) < LARGEST_CORRELATION - 1e-7
+        ):
+            continue
+        pair = replace(
+            likelihood,
+            sample=likelihood.sample.select([j, k]),
+            specifications=[likelihood.specifications[j], likelihood.specifications[k]],
+        )
+        here = np.concatenate([solution.x[blocks[j]], solution.x[blocks[k]], [omega]])
+        capped = np.append(here[:-1], np.copysign(LARGEST_CORRELATION, omega))
+        loss = pair.sample.weights @ (pair.row_loglikes(here) - pair.row_loglikes(capped))
+        if loss < _FLAT:
+            if total == 2:
+                solution = replace(solution, x=capped, binding=False)
+            limits[:, position] = solution.x[position]
+    return solution

@@ -1,23 +1,27 @@
-"""The marginal distributions. A class is a family, and an instance is its law in a set of rows."""
+"""The count families. A class is a family, and an instance is its law in a set of rows."""
 
-from abc import ABC, abstractmethod
-from typing import ClassVar
+from abc import abstractmethod
+from typing import ClassVar, Self
 
 import numpy as np
 
-from sgdyn._base.types import Floats
+from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._native import count_kernels
+from sgdyn.counts.distribution import Distribution
 from sgdyn.counts.jets import Jet
 
+_TWO_VALUES = "The count takes at most two adjacent values at given regressors"
+_TOO_DISPERSED = "The count is more dispersed than this family can be; family='negbin' suits it."
 
-class Family(ABC):
+
+class Family(Distribution):
     """A count distribution in each row, with derivatives in the index and the dispersion.
 
     Parameters
     ----------
     index : ndarray
         log(mu), times the dispersion in a family with `scaled_index`.
-    dispersion : float
+    dispersion : float or ndarray
     derivatives : bool
         Whether the jets carry derivatives.
     """
@@ -25,39 +29,52 @@ class Family(ABC):
     name: ClassVar[str]
     dispersion_names: ClassVar[tuple[str, ...]] = ()
     scaled_index: ClassVar[bool] = False
+    # Whether an exposure multiplies mu. If not, mu is solved for so that it multiplies the mean.
+    exposure_scales_mu: ClassVar[bool] = True
+    poisson_dispersion: ClassVar[float] = 1.0
+    _form: ClassVar[int]
     # What it means when the dispersion stops at its lower or upper limit.
     limit_advice: ClassVar[tuple[str, str]] = ("", "")
 
-    def __init__(self, index: Floats, dispersion: float = 0.0, *, derivatives: bool) -> None:
+    def __init__(
+        self, index: Floats, dispersion: Floats | float = 0.0, *, derivatives: bool
+    ) -> None:
         self.index = index
-        self.dispersion = dispersion
+        self.dispersion = np.full(len(index), dispersion)
         self.width = 1 + len(self.dispersion_names) if derivatives else 0
+
+    def __len__(self) -> int:
+        return len(self.index)
 
     @staticmethod
     def dispersion_limits(largest_count: float) -> tuple[float, float]:
         """Return the range within which the dispersion is estimated."""
-        return 0.0, np.inf
+        return 0.0, 1e4 * largest_count
 
     @staticmethod
     @abstractmethod
     def start_dispersion(counts: Floats, means: Floats, weights: Floats) -> float:
         """Estimate the dispersion roughly, from a Poisson fit."""
 
-    @abstractmethod
-    def logpmf(self, counts: Floats) -> Jet:
-        """Return the log mass at one count a row."""
+    def take(self, rows: slice | Integers) -> Self:
+        """Return the law of some rows, without derivatives."""
+        return type(self)(self.index[rows], self.dispersion[rows], derivatives=False)
 
-    @abstractmethod
-    def log_laplace(self, rate: float) -> Jet:
-        """Return log E exp(-rate y)."""
+    def split(self, counts: Floats) -> tuple[Jet, Jet, Flags]:
+        """Return the log mass at each count and strictly beyond it, and if beyond is above."""
+        mass = self.logpmf(counts)
+        ratio, upper = count_kernels.tail_ratios(
+            counts, self.index, self.dispersion, self._form, mass.value
+        )
+        return mass, mass + self._jet(ratio), upper
 
-    @abstractmethod
-    def mean(self, rate: float = 0.0) -> Jet:
-        """Return the exact mean, after weighting the mass by exp(-rate y)."""
+    def _jet(self, data: Floats) -> Jet:
+        return Jet(
+            data[[0, 1, 3]] if self.width == 1 else data[: 7 if self.width else 1], self.width
+        )
 
-    @abstractmethod
-    def variance(self) -> Jet:
-        """Return the exact variance."""
+    def _dispersion_jet(self) -> Jet:
+        return Jet.predictor(self.dispersion, 1, self.width)
 
 
 class NegativeBinomial(Family):
@@ -68,8 +85,10 @@ class NegativeBinomial(Family):
     limit_advice = (
         "The count is not overdispersed, so this is the Poisson fit; family='double_poisson' "
         "allows underdispersion.",
-        "",
+        "The count is as dispersed as this family can be; truncated, it is then logarithmic.",
     )
+    poisson_dispersion = 0.0
+    _form = count_kernels.NEGBIN
 
     @staticmethod
     def start_dispersion(counts: Floats, means: Floats, weights: Floats) -> float:
@@ -91,20 +110,12 @@ class NegativeBinomial(Family):
         mu = Jet.predictor(self.index, 0, self.width).exp()
         if not rate:
             return mu
-        return mu * np.exp(-rate) * (self._alpha() * mu * -np.expm1(-rate) + 1.0) ** -1
+        return mu * np.exp(-rate) * (self._dispersion_jet() * mu * -np.expm1(-rate) + 1.0) ** -1
 
     def variance(self) -> Jet:
         """Return the exact variance."""
         mu = self.mean()
-        return mu * (self._alpha() * mu + 1.0)
-
-    def _alpha(self) -> Jet:
-        return Jet.predictor(np.full_like(self.index, self.dispersion), 1, self.width)
-
-    def _jet(self, data: Floats) -> Jet:
-        return Jet(
-            data[[0, 1, 3]] if self.width == 1 else data[: 7 if self.width else 1], self.width
-        )
+        return mu * (self._dispersion_jet() * mu + 1.0)
 
 
 class Poisson(NegativeBinomial):
@@ -123,16 +134,13 @@ class DoublePoisson(Family):
     name = "double_poisson"
     dispersion_names = ("theta",)
     scaled_index = True
-    limit_advice = (
-        "The count is more dispersed than this family can be; family='negbin' suits it.",
-        "The count takes at most two adjacent values at given regressors, so this is in effect a "
-        "logit.",
-    )
-    _stirling = False
+    exposure_scales_mu = False
+    limit_advice = (_TOO_DISPERSED, f"{_TWO_VALUES}, so this is in effect a logit.")
+    _form = count_kernels.EFRON
     # The rows of `series_cumulants` that make up the jets of the log sum, mean and variance.
     _JET_ROWS = ([0, 1, 2, 3, 4, 5, 6], [1, 3, 4, 7, 8, 8, 9], [3, 7, 8, 10, 11, 11, 12])
 
-    def __init__(self, index: Floats, dispersion: float, *, derivatives: bool) -> None:
+    def __init__(self, index: Floats, dispersion: Floats | float, *, derivatives: bool) -> None:
         super().__init__(index, dispersion, derivatives=derivatives)
         self._sums: dict[float, Floats] = {}
 
@@ -152,9 +160,7 @@ class DoublePoisson(Family):
 
     def logpmf(self, counts: Floats) -> Jet:
         """Return the log mass at one count a row."""
-        weights = count_kernels.series_log_weights(
-            counts, self.index, self.dispersion, self._stirling
-        )
+        weights = count_kernels.series_log_weights(counts, self.index, self.dispersion, self._form)
         jet = -self._cumulant(0, 0.0)
         jet.value[:] += weights[0]
         if self.width:
@@ -184,7 +190,7 @@ class DoublePoisson(Family):
             # The variance is one of the sums that check the interpolation.
             n_outputs = max(rows[-1] + 1, 4)
             self._sums[rate] = count_kernels.series_cumulants(
-                self.index - rate, self.dispersion, self._stirling, n_outputs
+                self.index - rate, self.dispersion, self._form, n_outputs
             )
         return Jet(self._sums[rate][rows if order else slice(len(rows))], self.width)
 
@@ -193,7 +199,7 @@ class StirlingDoublePoisson(DoublePoisson):
     """The double Poisson with Gamma(theta y + 1) in place of Stirling's formula for it."""
 
     name = "double_poisson_stirling"
-    _stirling = True
+    _form = count_kernels.STIRLING
 
     @staticmethod
     def dispersion_limits(largest_count: float) -> tuple[float, float]:
@@ -204,7 +210,21 @@ class StirlingDoublePoisson(DoublePoisson):
         return 1e-3 / largest_count, 100.0 * largest_count
 
 
+class ConwayMaxwellPoisson(DoublePoisson):
+    """Mass proportional to (mu^y / y!)^nu, an exponential family in (nu log mu, nu)."""
+
+    name = "com_poisson"
+    dispersion_names = ("nu",)
+    _form = count_kernels.CONWAY
+
+
 FAMILIES: dict[str, type[Family]] = {
     family.name: family
-    for family in (DoublePoisson, StirlingDoublePoisson, Poisson, NegativeBinomial)
+    for family in (
+        DoublePoisson,
+        StirlingDoublePoisson,
+        ConwayMaxwellPoisson,
+        Poisson,
+        NegativeBinomial,
+    )
 }

@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy.linalg import LinAlgError, block_diag, cho_factor, cho_solve
+from scipy.sparse import csr_array
 
 from sgdyn._base.types import Flags, Floats
 from sgdyn.counts.dependence import information_floor
@@ -9,37 +10,70 @@ from sgdyn.counts.estimate import Estimate
 from sgdyn.counts.likelihood import Likelihood
 
 
-def one_step(likelihood: Likelihood, fit: Estimate) -> tuple[Floats, Floats]:
+def score_variance(likelihood: Likelihood, x: Floats, clusters: csr_array | None) -> Floats:
+    """Return the variance of the total score, from that of the rows or of clusters of them.
+
+    `clusters` holds the weight that each cluster gives to each row.
+    """
+
+    def on_chunk(chunk: Likelihood) -> tuple[Floats, Floats]:
+        scores = chunk.row_scores(x)
+        return scores @ chunk.sample.weights, scores * chunk.sample.weights @ scores.T
+
+    # The scores add up to zero only where no bound binds, so they are centred.
+    weight = likelihood.sample.weights.sum()
+    if clusters is None:
+        totals, products = zip(*likelihood.map_chunks(on_chunk), strict=True)
+        total = np.sum(totals, axis=0)
+        return np.sum(products, axis=0) - np.outer(total, total) / weight
+    sums = clusters @ likelihood.row_scores(x).T
+    sums -= np.outer(clusters.sum(axis=1), sums.sum(axis=0) / weight)
+    return sums.T @ sums
+
+
+def one_step(
+    likelihood: Likelihood, fit: Estimate, variance: Floats | None = None
+) -> tuple[Floats, Floats]:
     """Return the Newton step that ignores validity, and the covariance of the estimate plus it.
 
     That sum is asymptotically normal whether the truth is inside the valid set or on its boundary.
-    Held parameters get zeros.
+    Held parameters get zeros. Given the `variance` of the score, the covariance is a sandwich.
     """
     point, free = fit.solution.point, ~fit.held
     pairs = slice(len(fit.independent.x), None)
     information = -point.hessian
-    gradient = point.gradient * fit.solution.binding
-    if fit.solution.binding:
+    # A copula's matrix has no likelihood beyond its bound, so there is no step to take.
+    binding = fit.solution.binding and likelihood.kernel is not None
+    gradient = point.gradient * binding
+    variance = None if variance is None else variance.copy()
+    if binding:
         # Much of a pair's information lies in rare cells. A sample that lacks them tends to reach
         # the bound, and its observed information would make the step overshoot.
         floor = information_floor(likelihood, fit.solution.x)
-        information[pairs, pairs] += np.diag(np.maximum(floor - np.diag(information)[pairs], 0))
+        for matrix in (information,) if variance is None else (information, variance):
+            matrix[pairs, pairs] += np.diag(np.maximum(floor - np.diag(matrix)[pairs], 0))
     covariance = _invert(information, free)
     if np.isnan(covariance).any():
         # The likelihood need not be concave across a boundary. The margins and the pairs are
         # orthogonal at independence, and each block is concave by itself.
         information = block_diag(-fit.independent.point.hessian, information[pairs, pairs])
         covariance = _invert(information, free)
-    step = covariance @ gradient
+    step, plain = covariance @ gradient, covariance
+    if variance is not None:
+        covariance = plain @ variance @ plain
 
     # A range narrower than the pair's standard error says more about the pair than the data do.
     # The margins use that, lest they follow a step far out of range.
-    narrow = np.diag(covariance)[pairs] > fit.widths**2
+    narrow = np.diag(plain)[pairs] > fit.widths**2
     if narrow.any():
         places = pairs.start + np.flatnonzero(narrow)
-        information[places, places] += fit.widths[narrow] ** -2 - 1 / covariance[places, places]
+        added = fit.widths[narrow] ** -2 - 1 / plain[places, places]
+        information[places, places] += added
         informed = _invert(information, free)
         step[: pairs.start] = informed[: pairs.start] @ gradient
+        if variance is not None:
+            variance[places, places] += added
+            informed = informed @ variance @ informed
         informed[pairs, pairs] = covariance[pairs, pairs]
         covariance = informed
     return step, covariance

@@ -1,10 +1,11 @@
 """Per-row values that carry their first two derivatives in a count's linear predictors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from sgdyn._base.types import Floats
+from sgdyn._base.types import Flags, Floats
 
 
 @dataclass(slots=True)
@@ -20,6 +21,11 @@ class Jet:
 
     data: Floats
     width: int
+
+    @classmethod
+    def constant(cls, values: Floats, width: int) -> "Jet":
+        """Return values that depend on no predictor."""
+        return cls.predictor(values, width, width)
 
     @classmethod
     def predictor(cls, values: Floats, position: int, width: int) -> "Jet":
@@ -57,7 +63,7 @@ class Jet:
     def __sub__(self, other: "Jet") -> "Jet":
         return Jet(self.data - other.data, self.width)
 
-    def __mul__(self, other: "Jet | float") -> "Jet":
+    def __mul__(self, other: "Jet | Floats | float") -> "Jet":
         if not isinstance(other, Jet):
             return Jet(self.data * other, self.width)
         product = Jet(self.data * other.value, self.width)
@@ -68,16 +74,67 @@ class Jet:
 
     def __pow__(self, exponent: float) -> "Jet":
         power = self.value**exponent
-        return self._compose(power, exponent * power / self.value, (exponent - 1) / self.value)
+        return self.compose(power, exponent * power / self.value, (exponent - 1) / self.value)
 
     def exp(self, ceiling: float = np.inf) -> "Jet":
         """Return the exponential, of `ceiling` where the value is above that."""
         power = np.exp(np.minimum(self.value, ceiling))
-        return self._compose(power, power, 1.0)
+        return self.compose(power, power, 1.0)
 
-    def _compose(self, value: Floats, slope: Floats, bend: Floats | float) -> "Jet":
+    def complement(self) -> "Jet":
+        """Return log(1 - p), given log(p). Rounding that puts p at or above 1 gives log(0)."""
+        log_p = np.minimum(self.value, 0)
+        rest = -np.expm1(log_p)
+        with np.errstate(divide="ignore"):
+            value = np.where(log_p < -1, np.log1p(-np.exp(log_p)), np.log(rest))
+        inverse = np.divide(1, rest, out=np.zeros_like(rest), where=rest > 1e-150)
+        return self.compose(value, -np.exp(log_p) * inverse, inverse)
+
+    def log(self) -> "Jet":
+        """Return the logarithm."""
+        return self.compose(np.log(self.value), 1 / self.value, -1 / self.value)
+
+    def logaddexp(self, other: "Jet") -> "Jet":
+        """Return the log of the sum of two exponentials, either of which may be zero."""
+        value = np.logaddexp(self.value, other.value)
+        if not self.width:
+            return Jet(value[None], 0)
+        finite = np.maximum(value, -1e300)
+        own, others = np.exp(self.value - finite), np.exp(other.value - finite)
+        result = Jet(np.empty_like(self.data), self.width)
+        result.data[0], result.data[1:] = value, self.data[1:] * own + other.data[1:] * others
+        gap = self.gradient - other.gradient
+        result.hessian[:] += gap[:, None] * (gap * (own * others))
+        return result
+
+    def where(self, keep: Flags, other: "Jet | float") -> "Jet":
+        """Return this jet in the flagged rows, and another jet or a constant elsewhere."""
+        if isinstance(other, Jet):
+            return Jet(np.where(keep, self.data, other.data), self.width)
+        data = np.where(keep, self.data, 0.0)
+        data[0, ~keep] = other
+        return Jet(data, self.width)
+
+    def chain(self, inner: Sequence["Jet"]) -> "Jet":
+        """Change predictors: `inner` gives each of the present ones in terms of the new."""
+        result = Jet.constant(self.value, inner[0].width)
+        for slope, curvatures, jet in zip(self.gradient, self.hessian, inner, strict=False):
+            result.data[1:] += slope * jet.data[1:]
+            bent = sum(c * other.gradient for c, other in zip(curvatures, inner, strict=False))
+            result.hessian[:] += jet.gradient[:, None] * bent
+        return result
+
+    def widen(self, width: int) -> "Jet":
+        """Append predictors on which the values do not depend."""
+        result = Jet.constant(self.value, width)
+        result.gradient[: self.width] = self.gradient
+        result.hessian[: self.width, : self.width] = self.hessian
+        return result
+
+    def compose(self, value: Floats, slope: Floats, bend: Floats | float) -> "Jet":
         """Apply a function, given its value, its slope, and its curvature over its slope."""
-        result = Jet(self.data * slope, self.width)
+        result = Jet(np.empty_like(self.data), self.width)
         result.data[0] = value
+        np.multiply(self.data[1:], slope, out=result.data[1:])
         result.hessian[:] += result.gradient[:, None] * (self.gradient * bend)
         return result

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
 from sgdyn._base.types import Floats
-from sgdyn.counts.families import Family
+from sgdyn.counts.distribution import Distribution, in_batches
 from sgdyn.counts.jets import Jet
 
 
@@ -15,12 +16,16 @@ class Kernel(ABC):
 
     Parameters
     ----------
-    margin : Family
+    margin : Distribution
     standardized : bool
         Divide psi by Q = E[y psi] / sd(y), which makes a pair's coefficient its correlation.
+        Only `Laplace` does so.
     """
 
-    def __init__(self, margin: Family, standardized: bool) -> None:
+    # Whether `loading` and `moments` sum over the counts, which is slow.
+    tabulates: ClassVar[bool] = True
+
+    def __init__(self, margin: Distribution, standardized: bool) -> None:
         self.margin = margin
         self.standardized = standardized
 
@@ -32,26 +37,60 @@ class Kernel(ABC):
     def at_extreme(self, side: Floats) -> Jet:
         """Return one end of psi's range in each row, chosen by a 0 or a 1."""
 
-    @abstractmethod
     def extremes(self) -> Floats:
         """Return the values at both ends, shape (2, rows)."""
+        return np.array([self.at_extreme(np.full(len(self.margin), side)).value for side in (0, 1)])
 
-    @abstractmethod
     def loading(self) -> Floats:
         """Return E[y psi] / sd(y). A pair's correlation is its coefficient times two of these."""
+        deviation = np.sqrt(np.maximum(self.margin.variance().value, 1e-300))
+        return self._sums[0] / deviation
 
-    @abstractmethod
     def moments(self) -> tuple[Floats, Floats]:
         """Return E psi^2, and E psi^3 / E psi^2."""
+        return self._sums[1], self._sums[2] / self._sums[1]
+
+    @cached_property
+    def _sums(self) -> Floats:
+        def on_rows(rows: slice) -> Floats:
+            margin = self.margin.take(rows)
+            counts, mass = margin.table()
+            psi = np.where(mass > 0, self._on_table(margin, counts, mass), 0)
+            centred = counts - (mass * counts).sum(axis=1, keepdims=True)
+            return (mass * psi * np.array([centred, psi, psi**2])).sum(axis=2)
+
+        return in_batches(on_rows, len(self.margin))
+
+    def _on_table(self, margin: Distribution, counts: Floats, mass: Floats) -> Floats:
+        kernel = type(self)(margin.repeat(counts.shape[1]), self.standardized)
+        return kernel.at(counts.ravel()).value.reshape(counts.shape)
+
+
+class Rank(Kernel):
+    """psi(y) = 1 - F(y) - F(y - 1): the chance of a larger count less that of a smaller one."""
+
+    def at(self, counts: Floats) -> Jet:
+        """Return psi at one count a row."""
+        mass, beyond, upper = self.margin.split(counts)
+        return (beyond.exp() * 2.0 + mass.exp() + -1.0) * np.where(upper, 1.0, -1.0)
+
+    def at_extreme(self, side: Floats) -> Jet:
+        """Return psi at the lowest count (side 0) or in the limit of large counts (side 1)."""
+        lowest = np.full(len(side), float(self.margin.lowest))
+        return (-self.margin.logpmf(lowest).exp() + 1.0).where(side == 0, -1.0)
+
+    def _on_table(self, margin: Distribution, counts: Floats, mass: Floats) -> Floats:
+        return 1 - 2 * mass.cumsum(axis=1) + mass
 
 
 class Laplace(Kernel):
     """psi(y) = exp(-y) - L, where L = E exp(-y)."""
 
+    tabulates = False
     # Keeps products of standardised values finite where L underflows.
     _LOG_CEILING = 150.0
 
-    def __init__(self, margin: Family, standardized: bool) -> None:
+    def __init__(self, margin: Distribution, standardized: bool) -> None:
         super().__init__(margin, standardized)
         if standardized:
             self._scale = self._loading_over_transform**-1
@@ -72,22 +111,22 @@ class Laplace(Kernel):
         return psi
 
     def at_extreme(self, side: Floats) -> Jet:
-        """Return psi at a count of 0 (side 0) or in the limit of large counts (side 1)."""
-        return self.at(np.where(side, 1e100, 0.0))
+        """Return psi at the lowest count (side 0) or in the limit of large counts (side 1)."""
+        return self.at(np.where(side, 1e100, self.margin.lowest))
 
     def extremes(self) -> Floats:
         """Return the values at both ends, shape (2, rows)."""
-        log_transform = self._log_transform.value
+        log_transform, lowest = self._log_transform.value, self.margin.lowest
         if self.standardized:
-            top = np.expm1(np.minimum(-log_transform, self._LOG_CEILING))
+            top = np.expm1(np.minimum(-lowest - log_transform, self._LOG_CEILING))
             return np.stack([top * self._scale.value, -self._scale.value])
         transform = np.exp(log_transform)
-        return np.stack([1 - transform, -transform])
+        return np.stack([np.exp(-lowest) - transform, -transform])
 
     def loading(self) -> Floats:
         """Return E[y psi] / sd(y)."""
         if self.standardized:
-            return np.ones_like(self.margin.index)
+            return np.ones(len(self.margin))
         # A count that cannot vary correlates with nothing.
         loading = np.nan_to_num(self._loading_over_transform.value, posinf=0, neginf=0)
         return loading * np.exp(self._log_transform.value)
@@ -96,11 +135,8 @@ class Laplace(Kernel):
         """Return E psi^2, and E psi^3 / E psi^2."""
         first = self._log_transform.value
         second, third = (self.margin.log_laplace(rate).value for rate in (2.0, 3.0))
-        size = -np.diff(self.extremes(), axis=0)[0]  # 1, unless psi is standardised
+        # This is 1, unless psi is standardised.
+        size = -np.diff(self.extremes(), axis=0)[0] * np.exp(self.margin.lowest)
         share = -np.expm1(2 * first - second)
         skew = (np.exp(third - second) - np.exp(first) * (1 + 2 * share)) / share
         return size**2 * np.exp(second) * share, size * skew
-
-
-# Independent counts have no mixing function.
-KERNELS: dict[str, type[Kernel] | None] = {"laplace": Laplace, "independent": None}

@@ -1,7 +1,6 @@
 """The joint log-likelihood and its validity constraints, with analytic derivatives.
 
-The parameter vector holds each count's coefficients and dispersion, then one value a pair. The
-coefficients are those of the family's index on the sample's designs.
+The parameter vector holds the parameters of each count's predictors, then one value a pair.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,9 +14,10 @@ from sgdyn._base.parallel import single_threaded_blas, thread_map
 from sgdyn._base.types import Floats, Integers
 from sgdyn._native import gram_kernels
 from sgdyn.counts.bracket import Bracket, Corners, consecutive_slices, corner_sides, count_pairs
-from sgdyn.counts.families import Family
+from sgdyn.counts.distribution import Distribution
 from sgdyn.counts.kernels import Kernel
 from sgdyn.counts.sample import Sample
+from sgdyn.counts.specification import Specification
 
 Outcome = TypeVar("Outcome")
 
@@ -68,7 +68,7 @@ class Likelihood:
     Attributes
     ----------
     sample : Sample
-    families : list of type
+    specifications : list of Specification
     kernel : type or None
         None for independent counts.
     standardized : bool
@@ -77,7 +77,7 @@ class Likelihood:
     """
 
     sample: Sample
-    families: Sequence[type[Family]]
+    specifications: Sequence[Specification]
     kernel: type[Kernel] | None = None
     standardized: bool = False
     n_jobs: int = 1
@@ -85,22 +85,26 @@ class Likelihood:
     @cached_property
     def pairs(self) -> list[tuple[int, int]]:
         """The pairs of counts that have a parameter."""
-        return count_pairs(len(self.families)) if self.kernel else []
+        return count_pairs(len(self.specifications)) if self.kernel else []
 
     @cached_property
     def blocks(self) -> list[slice]:
         """Where each count's parameters lie, and last where the pairs' do."""
         sizes = [
-            len(design) + len(family.dispersion_names)
-            for design, family in zip(self.sample.designs, self.families, strict=True)
+            list(own.blocks(regressors).values())[-1].stop
+            for own, regressors in zip(self.specifications, self.sample.regressors, strict=True)
         ]
         return consecutive_slices([*sizes, len(self.pairs)])
 
-    def margin(self, position: int) -> Self:
+    @property
+    def is_pairwise(self) -> bool:
+        """Whether this is the pairs' likelihood, standing in for the full one."""
+        return False
+
+    def margin(self, position: int) -> "Likelihood":
         """Return the model of one count alone."""
-        return type(self)(
-            self.sample.margin(position), [self.families[position]], n_jobs=self.n_jobs
-        )
+        sample = self.sample.select([position])
+        return Likelihood(sample, [self.specifications[position]], n_jobs=self.n_jobs)
 
     def map_chunks(self, function: Callable[[Self], Outcome]) -> list[Outcome]:
         """Apply a function to the model on each chunk of rows, in threads and in order."""
@@ -117,17 +121,15 @@ class Likelihood:
         """Return the same model on some of the rows."""
         return replace(self, sample=self.sample.take(rows))
 
-    def margins(self, x: Floats, *, derivatives: bool) -> list[Family]:
+    def margins(self, x: Floats, *, derivatives: bool) -> list[Distribution]:
         """Return each count's distribution in every row."""
-        parts = zip(self.families, self.sample.designs, self.blocks, strict=False)
+        parts = zip(self.specifications, self.sample.regressors, self.blocks, strict=False)
         return [
-            family(
-                x[block][: len(design)] @ design, *x[block][len(design) :], derivatives=derivatives
-            )
-            for family, design, block in parts
+            own.distribution(x[block], regressors, derivatives=derivatives)
+            for own, regressors, block in parts
         ]
 
-    def mixing(self, margins: Sequence[Family]) -> list[Kernel]:
+    def mixing(self, margins: Sequence[Distribution]) -> list[Kernel]:
         """Return each count's psi, or nothing for independent counts."""
         return [self.kernel(margin, self.standardized) for margin in margins] if self.kernel else []
 
@@ -136,7 +138,7 @@ class Likelihood:
         parts = self.map_chunks(lambda chunk: chunk._evaluate_chunk(x))
         if len(parts) == 1 and not self.kernel:
             return parts[0]
-        stride = self._chunk_rows * 2 ** len(self.families)
+        stride = self._chunk_rows * 2 ** len(self.specifications)
         tightest = np.concatenate([part.tightest + k * stride for k, part in enumerate(parts)])
         # Rows with the same regressors repeat a constraint.
         slack, first = np.unique(np.concatenate([part.slack for part in parts]), return_index=True)
@@ -160,6 +162,10 @@ class Likelihood:
 
         return np.concatenate(self.map_chunks(on_chunk))
 
+    def full_row_loglikes(self, x: Floats) -> Floats:
+        """Return each row's log probability, even where the pairs' likelihood is maximised."""
+        return self.row_loglikes(x)
+
     def row_scores(self, x: Floats) -> Floats:
         """Return each row's gradient, unweighted, shape (parameters, rows)."""
 
@@ -175,9 +181,9 @@ class Likelihood:
         """Return the values and Jacobian of some constraints, and their weighted Hessian."""
         if not len(chosen):
             return np.empty(0), np.empty((0, len(x))), np.zeros((len(x), len(x)))
-        rows, corners = np.divmod(chosen, 2 ** len(self.families))
+        rows, corners = np.divmod(chosen, 2 ** len(self.specifications))
         part = self.on_rows(rows)
-        sides = corner_sides(len(self.families))[corners].T
+        sides = corner_sides(len(self.specifications))[corners].T
         mixing = part.mixing(part.margins(x, derivatives=True))
         psi = [kernel.at_extreme(side) for kernel, side in zip(mixing, sides, strict=True)]
         bracket = Bracket(psi, x[self.blocks[-1]])
@@ -190,13 +196,13 @@ class Likelihood:
     def _predictors(self) -> list[Floats | None]:
         """Each linear predictor's design, or None where it is one parameter for all rows."""
         predictors: list[Floats | None] = []
-        for design, family in zip(self.sample.designs, self.families, strict=True):
-            predictors += [design, *[None] * len(family.dispersion_names)]
+        for own, regressors in zip(self.specifications, self.sample.regressors, strict=True):
+            predictors += own.designs(regressors)
         return predictors + [None] * len(self.pairs)
 
     @cached_property
     def _chunk_rows(self) -> int:
-        corners = 2 ** len(self.families) if self.kernel else 0
+        corners = 2 ** len(self.specifications) if self.kernel else 0
         cells = len(self._predictors) ** 2 + corners + self.blocks[-1].stop
         n_chunks = -(-len(self.sample) // min(_MOST_CHUNK_ROWS, max(_CHUNK_CELLS // cells, 512)))
         return -(-len(self.sample) // n_chunks)
@@ -213,17 +219,14 @@ class Likelihood:
         return point
 
     def _row_terms(
-        self, x: Floats, margins: Sequence[Family], mixing: Sequence[Kernel], order: int
+        self, x: Floats, margins: Sequence[Distribution], mixing: Sequence[Kernel], order: int
     ) -> tuple[Floats, Floats, Floats]:
         """Return each row's log mass and derivatives in the predictors, up to `order`.
 
         The Hessians are weighted, and only their upper triangles are complete.
         """
         counts, weights = self.sample.counts, self.sample.weights
-        width = len(self._predictors)
-        value = np.zeros(len(weights))
-        gradient = np.zeros((width if order > 0 else 0, len(weights)))
-        hessian = np.zeros((width if order > 1 else 0, *gradient.shape))
+        value, gradient, hessian = self._zero_terms(order)
         if mixing:
             psi = [kernel.at(y) for kernel, y in zip(mixing, counts, strict=True)]
             bracket = Bracket(psi, x[self.blocks[-1]])
@@ -242,6 +245,11 @@ class Likelihood:
             if order > 1:
                 hessian[block, block] += logpmf.hessian * weights
         return value, gradient, hessian
+
+    def _zero_terms(self, order: int) -> tuple[Floats, Floats, Floats]:
+        width, n_rows = len(self._predictors), len(self.sample)
+        gradient = np.zeros((width if order > 0 else 0, n_rows))
+        return np.zeros(n_rows), gradient, np.zeros((width if order > 1 else 0, *gradient.shape))
 
     def _expand(self, gradient: Floats) -> Floats:
         """Turn per-row derivatives in the predictors into derivatives in the parameters."""

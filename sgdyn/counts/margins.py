@@ -9,6 +9,7 @@ from sgdyn.counts.families import Poisson
 from sgdyn.counts.likelihood import Likelihood, Point
 from sgdyn.counts.optimize import Newton, Solution
 from sgdyn.counts.quadratic import inverse_root
+from sgdyn.counts.specification import Specification
 
 # A large sample starts from the fit to this share of its rows, or to the least number.
 _PILOT_SHARE = 1 / 16
@@ -22,11 +23,30 @@ _WEAK_VARIANCE = 1e4
 _PERSISTENT_STEP = 0.3
 _INFINITE_VARIANCE = 1e12
 _PERFECT_LOGLIKE = -1e-3  # a dispersion at its cap can stop the steps just short of a perfect fit
+_NO_INFLATION = -30.0  # the log odds of an extra zero, where the data want none
+_LEAST_GAIN = 1e-6
+_WILD_LOG_DISPERSION = 4.0
 
 
-@dataclass
-class Separation(Exception):
-    """The likelihood keeps rising as some coefficients of one count go to infinity.
+@dataclass(kw_only=True)
+class NoOptimum(Exception):
+    """The likelihood keeps rising as some parameters of one count go to infinity.
+
+    Attributes
+    ----------
+    role : str
+        The predictor to which they belong.
+    position : int
+        Which count it is.
+    """
+
+    role: str
+    position: int = 0
+
+
+@dataclass(kw_only=True)
+class Separation(NoOptimum):
+    """Some regressors drive a predictor to infinity in some rows.
 
     Attributes
     ----------
@@ -34,20 +54,22 @@ class Separation(Exception):
         The ways in which they can go.
     rows : ndarray of bool
         The rows that are then predicted perfectly.
-    position : int
-        Which count it is.
     """
 
     directions: Floats
     rows: Flags
-    position: int = 0
 
 
 def fit_margin(
     likelihood: Likelihood, maxiter: int, start: Floats | None = None
 ) -> tuple[Solution, Floats]:
     """Fit a model of one count. Also return its parameters' limits, equal for any that is held."""
-    limits = _limits(likelihood)
+    (own,) = likelihood.specifications
+    if own.inflated:
+        return _fit_inflated(likelihood, maxiter, start)
+    if own.varying:
+        return _fit_varying(likelihood, maxiter, start)
+    limits = margin_limits(likelihood)
     point = _first_point(likelihood, limits, start)
     iterations = 0
     # The way to an infinite dispersion is slow, so look for it before converging as well as after.
@@ -58,51 +80,153 @@ def fit_margin(
             solution, limits[0, -1] = capped, limits[1, -1]
             break
     solution.iterations = iterations
-    _refuse_separation(likelihood, solution.point)
+    _refuse_separation(likelihood, solution.point, "mean")
     return solution, limits
 
 
-def _limits(likelihood: Likelihood) -> Floats:
+def margin_limits(likelihood: Likelihood) -> Floats:
+    """Return the lower and upper limits of one count's parameters."""
     limits = np.repeat([[-np.inf], [np.inf]], likelihood.blocks[0].stop, axis=1)
-    (family,) = likelihood.families
-    if family.dispersion_names:
-        limits[:, -1] = family.dispersion_limits(max(likelihood.sample.counts.max(), 1))
+    (own,), (regressors,) = likelihood.specifications, likelihood.sample.regressors
+    if own.has_scalar_dispersion:
+        limits[:, len(regressors["mean"])] = _dispersion_limits(likelihood)
     return limits
+
+
+def _dispersion_limits(likelihood: Likelihood) -> tuple[float, float]:
+    largest = max(likelihood.sample.counts.max(), 1)
+    return likelihood.specifications[0].family.dispersion_limits(largest)
+
+
+def _fit_varying(
+    likelihood: Likelihood, maxiter: int, start: Floats | None
+) -> tuple[Solution, Floats]:
+    """Fit a dispersion formula, from the fit with one dispersion."""
+    (own,) = likelihood.specifications
+    simpler = replace(likelihood, specifications=[replace(own, varying=False)])
+    x = fit_margin(simpler, _START_ITERATIONS)[0].x
+    low, high = _dispersion_limits(likelihood)
+    if own.family.scaled_index and not low < x[-1] < high:
+        raise NoOptimum(role="dispersion")
+    limits = margin_limits(likelihood)
+    solution = _maximize_from(likelihood, limits, [start, _widen(likelihood, x)], maxiter)
+    _refuse_flat_dispersion(likelihood, solution)
+    return solution, limits
+
+
+def _fit_inflated(
+    likelihood: Likelihood, maxiter: int, start: Floats | None
+) -> tuple[Solution, Floats]:
+    """Fit extra zeros, from the fit without them, which it is if they add nothing."""
+    (own,), sample = likelihood.specifications, likelihood.sample
+    design, limits = sample.regressors[0]["inflation"], margin_limits(likelihood)
+    plain = replace(likelihood, specifications=[replace(own, inflated=False)])
+    positive = plain.on_rows(np.flatnonzero(sample.counts[0]))
+    zeros = np.average(sample.counts[0] == 0, weights=sample.weights)
+    if own.truncated:
+        simple, held = fit_margin(positive, maxiter)
+        limits[:, : held.shape[1]] = held
+        guesses = [np.append(simple.x, _constant(design, np.log((zeros + 1e-9) / (1 - zeros))))]
+    else:
+        simple, held = fit_margin(
+            replace(plain, specifications=[Specification(own.family)]), maxiter
+        )
+        guesses = [
+            np.append(_widen(plain, x), _constant(design, np.log(share / (1 - share))))
+            # Extra zeros and a wide dispersion are rival accounts of the data, so try both.
+            for x, share in [
+                (simple.x, 0.01 + 0.1 * zeros),
+                (_poisson_like(positive), 0.01 + 0.7 * zeros),
+            ]
+        ]
+    fits = [_maximize_from(likelihood, limits, [start, guess], maxiter) for guess in guesses]
+    solution = max(fits, key=lambda fit: fit.point.loglike + _LEAST_GAIN * fit.converged)
+    block = slice(-len(design), None)
+    if (solution.x[block] @ design).max() < -5 or not solution.converged:
+        without, held = (simple, held) if own.truncated else fit_margin(plain, maxiter)
+        none = _constant(design, _NO_INFLATION)
+        point = likelihood.evaluate(np.append(without.x, none))
+        if point.loglike > solution.point.loglike - _LEAST_GAIN:
+            return replace(without, x=point.x, point=point), np.hstack([held, [none, none]])
+    if own.varying:
+        _refuse_flat_dispersion(likelihood, solution)
+    for role in ("mean", "inflation"):
+        _refuse_separation(likelihood, solution.point, role)
+    return solution, limits
+
+
+def _poisson_like(likelihood: Likelihood) -> Floats:
+    """Return a Poisson fit's parameters, in the count's family with one dispersion."""
+    family = likelihood.specifications[0].family
+    x = _start_poisson(likelihood, refine=True)
+    return np.append(x, [max(family.poisson_dispersion, 0.1)] * len(family.dispersion_names))
+
+
+def _widen(likelihood: Likelihood, x: Floats) -> Floats:
+    """Turn parameters with one dispersion into those of a dispersion formula, if there is one."""
+    (own,), (regressors,) = likelihood.specifications, likelihood.sample.regressors
+    if not own.varying:
+        return x
+    dispersion = x[-1] or 0.01
+    coefficients = x[:-1] / x[-1] if own.family.scaled_index else x[:-1]
+    return np.append(coefficients, _constant(regressors["dispersion"], np.log(dispersion)))
+
+
+def _constant(design: Floats, value: float) -> Floats:
+    """Return the coefficients that bring a predictor nearest to one value in every row."""
+    return np.linalg.lstsq(design @ design.T, value * design.sum(axis=1))[0]
+
+
+def _maximize_from(
+    likelihood: Likelihood, limits: Floats, starts: list[Floats | None], maxiter: int
+) -> Solution:
+    """Maximise from the first start at which the likelihood exists."""
+    for start in starts:
+        if start is not None and (point := likelihood.evaluate(np.clip(start, *limits))).is_finite:
+            return Newton(likelihood, limits).maximize(point, maxiter)
+    return Solution(point.x, replace(point, loglike=-np.inf), False, 0, np.nan, False)
 
 
 def _first_point(likelihood: Likelihood, limits: Floats, start: Floats | None) -> Point:
     """Evaluate the first of these that works: the given start, a pilot fit, a Poisson fit."""
-    sample = likelihood.sample
+    sample, family = likelihood.sample, likelihood.specifications[0].family
     if start is None and len(sample) > 4 * _LEAST_PILOT_ROWS:
         pilot = sample.subsample(max(int(_PILOT_SHARE * len(sample)), _LEAST_PILOT_ROWS))
         try:
             start = fit_margin(replace(likelihood, sample=pilot), _START_ITERATIONS)[0].x
-        except Separation:
+        except NoOptimum:
             start = None
     if start is not None and (point := likelihood.evaluate(np.clip(start, *limits))).is_finite:
         return point
-    return likelihood.evaluate(_start_from_poisson(likelihood, limits))
-
-
-def _start_from_poisson(likelihood: Likelihood, limits: Floats) -> Floats:
-    (family,), (counts,), (design,) = (
-        likelihood.families,
-        likelihood.sample.counts,
-        likelihood.sample.designs,
-    )
-    weights = likelihood.sample.weights
-    # One step of reweighted least squares, from means between each count and the average.
-    means = (counts + np.average(counts, weights=weights)) / 2 + 1e-10
-    weighted = design * (weights * means)
-    x = np.linalg.lstsq(weighted @ design.T, weighted @ (np.log(means) + counts / means - 1))[0]
+    x = _start_poisson(likelihood, refine=bool(family.dispersion_names))
     if not family.dispersion_names:
+        return likelihood.evaluate(x)
+    means = np.exp(np.maximum(x @ sample.regressors[0]["mean"] + _shift(likelihood), -30))
+    guess = family.start_dispersion(sample.counts[0], means, sample.weights)
+    dispersion = np.clip(guess, *limits[:, -1])
+    return likelihood.evaluate(np.append(x * dispersion if family.scaled_index else x, dispersion))
+
+
+def _shift(likelihood: Likelihood) -> Floats:
+    (regressors,) = likelihood.sample.regressors
+    return regressors.get("offset", 0.0) + np.log(regressors.get("exposure", 1.0))
+
+
+def _start_poisson(likelihood: Likelihood, refine: bool) -> Floats:
+    """Return rough coefficients of a Poisson regression."""
+    (counts,), weights = likelihood.sample.counts, likelihood.sample.weights
+    design, shift = likelihood.sample.regressors[0]["mean"], _shift(likelihood)
+    # One step of reweighted least squares, from means between each count and the average.
+    sizes = np.exp(shift - np.max(shift)) * np.ones(len(counts))
+    means = (counts + sizes * (weights @ counts) / (weights @ sizes)) / 2 + 1e-10
+    weighted = design * (weights * means)
+    response = np.log(means) - shift + counts / means - 1
+    x = np.linalg.lstsq(weighted @ design.T, weighted @ response)[0]
+    if not refine:
         return x
-    poisson = replace(likelihood, families=[Poisson])
-    rough = 0.1 * weights.sum()
-    x = Newton(poisson, limits[:, :-1]).maximize(poisson.evaluate(x), _START_ITERATIONS, rough).x
-    means = np.exp(np.maximum(x @ design, -30))
-    dispersion = np.clip(family.start_dispersion(counts, means, weights), *limits[:, -1])
-    return np.append(x * dispersion if family.scaled_index else x, dispersion)
+    poisson = replace(likelihood, specifications=[Specification(Poisson)])
+    newton = Newton(poisson, margin_limits(poisson))
+    return newton.maximize(poisson.evaluate(x), _START_ITERATIONS, 0.1 * weights.sum()).x
 
 
 def _fit_at_cap(
@@ -112,7 +236,7 @@ def _fit_at_cap(
 
     It is tried only if every row's mass has gathered on two adjacent counts.
     """
-    if not likelihood.families[0].scaled_index or point.x[-1] <= 1:
+    if not likelihood.specifications[0].scaled or point.x[-1] <= 1:
         return None
 
     def excess_variance(chunk: Likelihood) -> float:
@@ -138,9 +262,22 @@ def _fit_at_cap(
     )
 
 
-def _refuse_separation(likelihood: Likelihood, point: Point) -> None:
-    (design,) = likelihood.sample.designs
-    information, directions = np.linalg.eigh(-point.hessian[: len(design), : len(design)])
+def _refuse_flat_dispersion(likelihood: Likelihood, solution: Solution) -> None:
+    """Refuse a dispersion formula that has run off to a limit in some rows."""
+    (own,), (regressors,) = likelihood.specifications, likelihood.sample.regressors
+    _refuse_separation(likelihood, solution.point, "dispersion")
+    logs = solution.x[own.blocks(regressors)["dispersion"]] @ regressors["dispersion"]
+    if not solution.converged and np.abs(logs).max() > _WILD_LOG_DISPERSION:
+        raise NoOptimum(role="dispersion")
+    _refuse_separation(likelihood, solution.point, "mean")
+
+
+def _refuse_separation(likelihood: Likelihood, point: Point, role: str) -> None:
+    (own,), (regressors,) = likelihood.specifications, likelihood.sample.regressors
+    design, block = regressors[role], own.blocks(regressors)[role]
+    if not point.is_finite:
+        raise NoOptimum(role=role)
+    information, directions = np.linalg.eigh(-point.hessian[block, block])
     information = np.maximum(np.abs(information), 1e-300)
     # No row of an orthonormal design has a greater squared length.
     longest = len(design) * likelihood.sample.weights.sum()
@@ -148,12 +285,9 @@ def _refuse_separation(likelihood: Likelihood, point: Point) -> None:
     information, directions = information[weak], directions[:, weak]
     shifts = np.abs(directions.T @ design)
     largest = shifts.max(axis=1)
-    moving = (
-        largest * np.abs(point.gradient[: len(design)] @ directions)
-        > _PERSISTENT_STEP * information
-    )
+    moving = largest * np.abs(point.gradient[block] @ directions) > _PERSISTENT_STEP * information
     moving |= point.loglike > _PERFECT_LOGLIKE
     flat = largest**2 > np.where(moving, _WEAK_VARIANCE, _INFINITE_VARIANCE) * information
     if flat.any():
         moved = shifts[flat].sum(axis=0)
-        raise Separation(directions[:, flat], moved > 1e-3 * moved.max())
+        raise Separation(role=role, directions=directions[:, flat], rows=moved > 1e-3 * moved.max())

@@ -190,7 +190,8 @@ class Newton:
     ) -> Solution:
         """Remove what violation is left: the bracket is linear in the pairs' common scale."""
         values = self._likelihood.constraints(x, self._watched, self._multipliers)[0]
-        x[self._likelihood.blocks[-1]] /= 1 - values.min(initial=0.0)
+        pairs, violation = self._likelihood.blocks[-1], -values.min(initial=0.0)
+        x[pairs] /= np.where(self._free[pairs], 1 + violation, 1)
         if not converged and len(values):
             point = self._evaluate(x)
         binding = bool((step.multipliers > 0).any())

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from sgdyn._base.types import Floats, Integers
+from sgdyn.counts.specification import Regressors
 
 _PROBE_ROWS = 8192
 # Merging equal rows costs about as much as it saves unless it removes a fifth of them.
@@ -20,14 +21,14 @@ class Sample:
     Attributes
     ----------
     counts : ndarray, shape (counts, rows)
-    designs : list of ndarray, each of shape (regressors, rows)
-        One a count. Counts with the same regressors share one array.
+    regressors : list of dict
+        One a count; see `Regressors`. Counts with the same design share one array.
     weights : ndarray, shape (rows,)
         Real and non-negative. A row of weight zero still has to be valid.
     """
 
     counts: Floats
-    designs: Sequence[Floats]
+    regressors: Sequence[Regressors]
     weights: Floats
 
     def __len__(self) -> int:
@@ -37,18 +38,19 @@ class Sample:
         """Return some of the rows, as views if `rows` is a slice."""
 
         def pick(array: Floats) -> Floats:
-            return array[:, rows] if isinstance(rows, slice) else array.take(rows, axis=1)
+            return array[..., rows] if isinstance(rows, slice) else array.take(rows, axis=-1)
 
-        taken = {key: pick(design) for key, design in self._distinct_designs().items()}
+        taken = {key: pick(array) for key, array in self._distinct_arrays().items()}
         return type(self)(
             pick(self.counts),
-            [taken[id(design)] for design in self.designs],
+            [{role: taken[id(array)] for role, array in own.items()} for own in self.regressors],
             self.weights[rows] if weights is None else weights,
         )
 
-    def margin(self, position: int) -> Self:
-        """Return one of the counts alone."""
-        return type(self)(self.counts[position, None], [self.designs[position]], self.weights)
+    def select(self, positions: list[int]) -> Self:
+        """Return some of the counts alone."""
+        counts = self.counts[positions[0], None] if len(positions) == 1 else self.counts[positions]
+        return type(self)(counts, [self.regressors[k] for k in positions], self.weights)
 
     def subsample(self, size: int) -> Self:
         """Return rows spread over the sample, the same ones at every call."""
@@ -71,12 +73,12 @@ class Sample:
             return self, slice(None)
         return self.take(kept, np.bincount(positions, self.weights).astype(float)), positions
 
-    def _distinct_designs(self) -> dict[int, Floats]:
-        return {id(design): design for design in self.designs}
+    def _distinct_arrays(self) -> dict[int, Floats]:
+        return {id(array): array for own in self.regressors for array in own.values()}
 
     def _columns(self) -> list[Floats]:
-        arrays = [self.counts, *self._distinct_designs().values()]
-        return [column for array in arrays for column in array]
+        arrays = [self.counts, *self._distinct_arrays().values()]
+        return [column for array in arrays for column in np.atleast_2d(array)]
 
     def _fingerprints(self) -> Floats:
         # Not a matrix product, whose rounding varies with a row's position.

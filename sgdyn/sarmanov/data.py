@@ -1,186 +1,165 @@
 """Users' counts and regressors, from arrays, frames or formulas, checked and labelled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from formulaic import Formula
+from formulaic.errors import FormulaicError
 
 from sgdyn._base.checks import refuse_cells, require_full_rank, show, to_floats
-from sgdyn._base.formulas import Context, Terms, columns_used, complete_rows
-from sgdyn._base.saving import State
+from sgdyn._base.formulas import Context, Terms, complete_rows
 from sgdyn._base.types import Flags, Floats
+from sgdyn.counts.specification import Specification
+from sgdyn.sarmanov import inputs
+from sgdyn.sarmanov.layout import Layout
+from sgdyn.sarmanov.rows import Rows
 
-LARGEST_COUNT = 10**9
 MOST_COUNTS = 10
 MOST_REGRESSORS = 2000
 
 
 @dataclass(frozen=True)
-class Rows:
-    """The complete rows of the input.
+class Vectors:
+    """The offset, exposure and frequency weights, as the user gave them."""
 
-    Attributes
-    ----------
-    counts : ndarray, shape (rows used, counts)
-    designs : list of ndarray, each of shape (rows used, regressors)
-    index : Index
-        The labels of all input rows.
-    used : ndarray of bool
-        Which of those are complete.
-    """
+    offset: Any
+    exposure: Any
+    freq_weights: Any
 
-    counts: Floats
-    designs: list[Floats]
-    index: pd.Index
-    used: Flags
+    def sources(self, n_counts: int) -> dict[str, list[str | bool]]:
+        """Return what new rows will need; see `Layout`."""
+        return {
+            what: [own if isinstance(own, str) else own is not None for own in values]
+            for what, values in self._per_count(n_counts).items()
+        }
 
+    def read(
+        self, n_counts: int, index: pd.Index, data: Any, labelled: bool
+    ) -> list[Floats | None]:
+        """Return each count's offset, then each one's exposure, then the weights."""
+        given = self._per_count(n_counts) | {"freq_weights": [self.freq_weights]}
+        return [
+            vector
+            for what, values in given.items()
+            for vector in inputs.read_vectors(values, what, index, data, labelled)
+        ]
 
-@dataclass(frozen=True)
-class Layout:
-    """The names of the counts and regressors, and how to build the designs again for new rows.
-
-    Attributes
-    ----------
-    count_names : list of str
-    regressor_names : list of list of str
-        One list a design.
-    design_of : list of int
-        The design that each count uses.
-    terms : list of Terms
-        One a design, for a model from formulas.
-    labelled : list of bool
-        Whether each design came with column names.
-    """
-
-    count_names: list[str]
-    regressor_names: list[list[str]]
-    design_of: list[int]
-    terms: list[Terms] = field(default_factory=list)
-    labelled: list[bool] = field(default_factory=list)
-
-    def regressors(self, position: int) -> list[str]:
-        """Return the names of one count's regressors."""
-        return self.regressor_names[self.design_of[position]]
-
-    def state(self) -> State:
-        """Return plain data for `from_state`."""
-        return vars(self) | {"terms": [terms.state() for terms in self.terms]}
-
-    @classmethod
-    def from_state(cls, state: State) -> Self:
-        """Undo `state`."""
-        return replace(cls(**state), terms=[Terms(**terms) for terms in state["terms"]])
-
-    def new_designs(
-        self, exog: Any, transform: bool, context: Context
-    ) -> tuple[list[Floats], pd.Index, Flags]:
-        """Return each count's design for the complete new rows, the index, and those rows."""
-        if self.terms and transform:
-            data = _require_frame(exog)
-            used = np.all([complete_rows(terms.formula, data) for terms in self.terms], axis=0)
-            designs = [
-                replace(terms, context={**context, **terms.context}).evaluate(data[used]).to_numpy()
-                if used.any()
-                else np.empty((0, len(names)))
-                for terms, names in zip(self.terms, self.regressor_names, strict=True)
-            ]
-            return [designs[design] for design in self.design_of], data.index, used
-        inputs = _per_count(exog, len(self.count_names))
-        inputs *= len(self.count_names) // len(inputs)
-        frames = [self._match_columns(table, position) for position, table in enumerate(inputs)]
-        index = _common_index(inputs, frames)
-        designs, used = _drop_incomplete([frame.set_axis(index) for frame in frames])
-        return designs, index, used
-
-    def _match_columns(self, table: Any, position: int) -> pd.DataFrame:
-        names = self.regressors(position)
-        if isinstance(table, pd.DataFrame) and self.labelled[self.design_of[position]]:
-            table = table.rename(columns=str)
-            for name in names:
-                if name not in table:
-                    raise ValueError(f"The new data lack the regressor {show(name)}.")
-            return table[names]
-        if np.ndim(table) == 1 and len(names) > 1:
-            table = np.asarray(table)[None]
-        frame = _as_frame(table, "x")
-        if frame.shape[1] != len(names):
-            raise ValueError(
-                f"{show(self.count_names[position])} has {len(names)} regressors "
-                f"({', '.join(names)}), but the new data have {frame.shape[1]} columns."
-            )
-        return frame
+    def _per_count(self, n_counts: int) -> dict[str, list[Any]]:
+        return {
+            what: inputs.vectors_per_count(getattr(self, what), n_counts, what)
+            for what in ("offset", "exposure")
+        }
 
 
-def from_arrays(endog: Any, exog: Any) -> tuple[Layout, Rows]:
-    """Read counts, and one design for all of them or one each."""
-    counts = _as_frame(endog, "y")
-    _require_few_counts(counts.shape[1])
-    inputs = _per_count(np.ones(len(counts)) if exog is None else exog, counts.shape[1])
-    distinct = list({id(table): table for table in inputs}.values())
-    design_of = [[id(table) for table in distinct].index(id(table)) for table in inputs]
-    frames = [counts, *(_as_frame(table, "x") for table in distinct)]
-    index = _common_index([endog, *distinct], frames)
-    (values, *designs), used = _drop_incomplete([frame.set_axis(index) for frame in frames])
+def from_arrays(endog: Any, exog: dict[str, Any], vectors: Vectors) -> tuple[Layout, Rows, int]:
+    """Read counts, and designs by role. Also return how many rows have a missing value."""
+    counts = inputs.as_frame(endog, "y")
+    n_counts = counts.shape[1]
+    _require_few_counts(n_counts)
+    tables = {role: inputs.designs_per_count(own, n_counts) for role, own in exog.items()}
+    ones = np.ones(len(counts))
+    tables["mean"] = [ones if table is None else table for table in tables["mean"]]
+    distinct = {id(table): table for own in tables.values() for table in own if table is not None}
+    design_of = [
+        {
+            role: list(distinct).index(id(own[k]))
+            for role, own in tables.items()
+            if own[k] is not None
+        }
+        for k in range(n_counts)
+    ]
+    originals = [endog, *distinct.values()]
+    frames = [counts, *(inputs.as_frame(table, "x") for table in distinct.values())]
+    index = inputs.common_index(originals, frames)
+    arrays = [to_floats(frame.set_axis(index)) for frame in frames]
+    indexed = any(isinstance(table, pd.Series | pd.DataFrame) for table in originals)
+    read = vectors.read(n_counts, index, None, indexed)
+    complete = inputs.present([*arrays, *read], len(index))
+    used = _with_weight(complete, read[-1])
+    values, *designs = inputs.keep(arrays, used)
 
-    names = [list(map(str, frame.columns)) for frame in frames]
-    labelled = [_has_names(table) for table in distinct]
-    for position, design in enumerate(designs):
-        if not labelled[position] and len(design):
-            names[position + 1] = _default_names(design)
-    design_of *= counts.shape[1] // len(design_of)
-    layout = Layout(names[0], names[1:], design_of, labelled=labelled)
-    return layout, Rows(values, designs, index, used)
+    labelled = [inputs.has_names(table) for table in distinct.values()]
+    names = [
+        list(map(str, frame.columns)) if named else _default_names(design)
+        for frame, named, design in zip(frames[1:], labelled, designs, strict=True)
+    ]
+    layout = Layout(
+        list(map(str, counts.columns)),
+        names,
+        design_of,
+        vectors.sources(n_counts),
+        labelled,
+        list(map(_is_ones, designs)),
+    )
+    return layout, _gather(values, designs, read, index, used), int((~complete).sum())
 
 
 def from_formulas(
-    formulas: str | Sequence[str], data: Any, context: Context
-) -> tuple[Layout, Rows]:
-    """Evaluate formulas such as "y ~ x" on the rows that are complete for all of them."""
-    data = _require_frame(data)
+    formulas: str | Sequence[str],
+    data: Any,
+    others: dict[str, Any],
+    vectors: Vectors,
+    context: Context,
+) -> tuple[Layout, Rows, int]:
+    """Evaluate formulas such as "y ~ x", and `others` by role, on the rows that all can use.
+
+    Also return how many rows have a missing value.
+    """
+    data = inputs.require_frame(data)
     formulas = [formulas] if isinstance(formulas, str) else list(formulas)
     _require_few_counts(len(formulas))
-    sides = [_split(formula) for formula in formulas]
-    used = np.all([complete_rows(formula, data) for formula in formulas], axis=0)
-    _require_rows(used)
-    complete = data if used.all() else data[used]
+    lefts, rights = zip(*map(_split, formulas), strict=True)
+    complete = np.all([complete_rows(formula, data) for formula in formulas], axis=0)
+    _require_rows(complete)
+    widths = [_count_terms(left) for left in lefts]
+    n_counts = sum(widths)
+    _require_few_counts(n_counts)
+    sides = {"mean": [right for right, n in zip(rights, widths, strict=True) for _ in range(n)]}
+    for role, given in others.items():
+        own = inputs.per_count(given, n_counts, f"{role}_formula")
+        sides[role] = [_right_side(formula, role) for formula in own]
+    distinct = list(dict.fromkeys(side for own in sides.values() for side in own if side))
+    read = vectors.read(n_counts, data.index, data, True)
+    complete &= inputs.present(read, len(data))
+    for side in set(distinct) - set(rights):
+        complete &= complete_rows(side, data)
+    used = _with_weight(complete, read[-1])
 
-    right_sides = list(dict.fromkeys(right for _, right in sides))
-    terms, designs = zip(
-        *(Terms.learn(side, complete, context) for side in right_sides), strict=True
-    )
-    outcomes, design_of = [], []
-    for left, right in sides:
-        # Counts are numbers whatever their dtype, and never categories.
-        columns = complete[columns_used(left, data)]
-        numbers = pd.DataFrame(to_floats(columns), columns.index, columns.columns)
-        outcomes.append(Terms.learn(f"0 + {left}", numbers, context)[1])
-        design_of += [right_sides.index(right)] * outcomes[-1].shape[1]
-    _require_few_counts(len(design_of))
+    kept = data if used.all() else data[used]
+    terms, frames = zip(*(Terms.learn(side, kept, context) for side in distinct), strict=True)
+    outcomes = [inputs.read_counts(left, kept, context) for left in lefts]
+    for left, outcome, width in zip(lefts, outcomes, widths, strict=True):
+        if outcome.shape[1] != width:
+            raise ValueError(f"Each term left of the ~ must be one count; got {left!r}.")
+    designs = [frame.to_numpy() for frame in frames]
     layout = Layout(
         [str(name) for outcome in outcomes for name in outcome.columns],
-        [list(map(str, design.columns)) for design in designs],
-        design_of,
-        list(terms),
+        [list(map(str, frame.columns)) for frame in frames],
+        [
+            {role: distinct.index(own[k]) for role, own in sides.items() if own[k]}
+            for k in range(n_counts)
+        ],
+        vectors.sources(n_counts),
         [True] * len(terms),
+        list(map(_is_ones, designs)),
+        list(terms),
+        list(lefts),
     )
-    counts = np.hstack([outcome.to_numpy() for outcome in outcomes])
-    return layout, Rows(counts, [design.to_numpy() for design in designs], data.index, used)
+    rows = _gather(np.hstack(outcomes), designs, read, data.index, used)
+    return layout, rows, int((~complete).sum())
 
 
-def check_rows(layout: Layout, rows: Rows) -> None:
+def check_rows(layout: Layout, rows: Rows, specifications: Sequence[Specification]) -> None:
     """Refuse values that are not counts, and designs that cannot identify their coefficients."""
-    _require_rows(rows.used)
     counts = rows.counts
-    index = rows.index if rows.used.all() else rows.index[rows.used]
-    labels = pd.DataFrame(counts, index, layout.count_names, copy=False)
-    refuse_cells(
-        counts < 0, counts, labels, "a count cannot be negative. Use NaN if it is missing."
-    )
-    refuse_cells(counts != np.rint(counts), counts, labels, "a count must be a whole number.")
-    limit = f"the largest count allowed is {LARGEST_COUNT:,}."
-    refuse_cells(counts > LARGEST_COUNT, counts, labels, limit)
+    labels = pd.DataFrame(counts, rows.labels, layout.count_names, copy=False)
+    inputs.require_counts(counts, labels)
+    if any(positive := [own.truncated and not own.inflated for own in specifications]):
+        problem = "a zero-truncated count starts at 1. Drop such rows, or leave zero_truncated off."
+        refuse_cells((counts == 0) & positive, counts, labels, problem)
     for name, column in zip(layout.count_names, counts.T, strict=True):
         if (column == column[0]).all():
             raise ValueError(
@@ -188,7 +167,7 @@ def check_rows(layout: Layout, rows: Rows) -> None:
                 "explain. Leave it out."
             )
     for design, names in zip(rows.designs, layout.regressor_names, strict=True):
-        most = min(len(design) - 1, MOST_REGRESSORS)
+        most = min(len(design), int(rows.weights.sum()) - 1, MOST_REGRESSORS)
         if not 0 < len(names) <= most:
             raise ValueError(
                 f"With {len(design):,} complete rows a count takes from 1 to {most:,} regressors, "
@@ -197,12 +176,41 @@ def check_rows(layout: Layout, rows: Rows) -> None:
         require_full_rank(design, names, center=False)
 
 
-def label_rows(values: Floats, index: pd.Index, used: Flags, names: list[str]) -> Any:
-    """Give per-row values the input's index, with NaN in dropped rows. One count gives a Series."""
-    filled = np.full((len(index), len(names)), np.nan)
-    filled[used] = values
-    frame = pd.DataFrame(filled, index, names, copy=False)
-    return frame if len(names) > 1 else frame[names[0]]
+def _with_weight(complete: Flags, weights: Floats | None) -> Flags:
+    _require_rows(complete)
+    used = complete if weights is None else complete & (weights > 0)
+    if not used.any():
+        raise ValueError("The frequency weights are 0 in every complete row.")
+    return used
+
+
+def _gather(
+    counts: Floats, designs: list[Floats], read: list[Floats | None], index: pd.Index, used: Flags
+) -> Rows:
+    *vectors, weights = inputs.keep(read, used)
+    weights = np.ones(len(counts)) if weights is None else weights
+    half = counts.shape[1]
+    return Rows(counts, designs, vectors[:half], vectors[half:], weights, index, used)
+
+
+def _is_ones(design: Floats) -> bool:
+    return design.shape[1] == 1 and bool((design == 1).all())
+
+
+def _right_side(formula: Any, role: str) -> str:
+    if formula is None:
+        return ""
+    side = formula.strip().removeprefix("~").strip() if isinstance(formula, str) else ""
+    if not side or "~" in side:
+        raise ValueError(f"{role}_formula must read like 'x1 + x2' or '1'; got {formula!r}.")
+    return side
+
+
+def _count_terms(left: str) -> int:
+    try:
+        return len(Formula(f"0 + {left}"))
+    except FormulaicError as error:
+        raise ValueError(f"Cannot read the counts in {left!r}. {error}") from error
 
 
 def _split(formula: Any) -> tuple[str, str]:
@@ -210,16 +218,6 @@ def _split(formula: Any) -> tuple[str, str]:
     if not (left.strip() and right.strip()):
         raise ValueError(f"A formula must read like 'count ~ x1 + x2'; got {formula!r}.")
     return left.strip(), right.strip()
-
-
-def _require_frame(data: Any) -> pd.DataFrame:
-    if isinstance(data, pd.Series):
-        data = data.to_frame().T.infer_objects()
-    elif isinstance(data, dict):
-        data = pd.DataFrame([data] if all(map(np.isscalar, data.values())) else data)
-    if not isinstance(data, pd.DataFrame):
-        raise TypeError(f"Formulas need a pandas DataFrame; got {type(data).__name__}.")
-    return data
 
 
 def _require_few_counts(n_counts: int) -> None:
@@ -234,26 +232,6 @@ def _require_rows(used: Flags) -> None:
         raise ValueError("No row has all of the counts and regressors. Look for an empty column.")
 
 
-def _has_names(table: Any) -> bool:
-    if isinstance(table, pd.DataFrame):
-        return not isinstance(table.columns, pd.RangeIndex)
-    return isinstance(table, pd.Series) and table.name is not None
-
-
-def _as_frame(table: Any, prefix: str) -> pd.DataFrame:
-    if np.ndim(table) not in (1, 2):
-        raise ValueError(
-            f"Expected a table with one row an observation; got shape {np.shape(table)}."
-        )
-    frame = pd.DataFrame(table, copy=False)
-    if _has_names(table):
-        return frame
-    width = frame.shape[1]
-    return frame.set_axis(
-        [f"{prefix}{k + 1}" for k in range(width)] if width > 1 else [prefix], axis=1
-    )
-
-
 def _default_names(design: Floats) -> list[str]:
     """Name unlabelled regressors as statsmodels does."""
     ones = [k for k in np.flatnonzero(design[0] == 1) if (design[:, k] == 1).all()][:1]
@@ -261,41 +239,3 @@ def _default_names(design: Floats) -> list[str]:
     for position in ones:
         names.insert(position, "const")
     return names
-
-
-def _per_count(exog: Any, n_counts: int) -> list[Any]:
-    """Return a list of one design, or of one a count."""
-    if not isinstance(exog, list | tuple) or not all(getattr(item, "ndim", 0) for item in exog):
-        return [exog]
-    if len(exog) != n_counts:
-        raise ValueError(
-            f"A list of designs needs one for each of {n_counts} counts; got {len(exog)}."
-        )
-    return list(exog)
-
-
-def _common_index(inputs: Sequence[Any], frames: Sequence[pd.DataFrame]) -> pd.Index:
-    lengths = [len(frame) for frame in frames]
-    if len(set(lengths)) > 1:
-        raise ValueError(
-            f"The counts and designs must have the same rows, but their lengths are {lengths}."
-        )
-    indexes = [table.index for table in inputs if isinstance(table, pd.Series | pd.DataFrame)]
-    for index in indexes[1:]:
-        if not index.equals(indexes[0]):
-            row = int(np.argmax(index.to_numpy(object) != indexes[0].to_numpy(object)))
-            raise ValueError(
-                f"The counts and designs have different indexes: position {row:,} is labelled "
-                f"{show(indexes[0][row])} in one and {show(index[row])} in another. Take them "
-                "from one frame, or align them with .loc."
-            )
-    return indexes[0] if indexes else frames[0].index
-
-
-def _drop_incomplete(frames: Sequence[pd.DataFrame]) -> tuple[list[Floats], Flags]:
-    arrays = [to_floats(frame) for frame in frames]
-    used = np.ones(len(arrays[0]), bool)
-    for array in arrays:
-        if (missing := np.isnan(array)).any():
-            used &= ~missing.any(axis=1)
-    return arrays if used.all() else [array[used] for array in arrays], used

@@ -9,26 +9,33 @@ import numpy as np
 import pandas as pd
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from sgdyn._base.checks import require_choice, require_integer, require_unique, show
-from sgdyn._base.formulas import Context, caller_context
-from sgdyn._base.model import Model
+from sgdyn._base.checks import require_integer
+from sgdyn._base.formulas import caller_context
 from sgdyn._base.parallel import single_threaded_blas
 from sgdyn._base.saving import State
-from sgdyn._base.types import Floats
-from sgdyn.counts.bracket import consecutive_slices, count_pairs
+from sgdyn._base.types import Flags, Floats
+from sgdyn.counts.choice import Choice, choose_kernel, joint_likelihood
 from sgdyn.counts.coordinates import Coordinates
-from sgdyn.counts.estimate import estimate
-from sgdyn.counts.families import FAMILIES
-from sgdyn.counts.kernels import KERNELS
-from sgdyn.counts.likelihood import Likelihood
-from sgdyn.counts.margins import Separation
+from sgdyn.counts.estimate import Independent, estimate, fit_independent, profile
+from sgdyn.counts.margins import NoOptimum
 from sgdyn.counts.sample import Sample, orthonormalize
-from sgdyn.sarmanov.data import Layout, Rows, check_rows, from_arrays, from_formulas, label_rows
+from sgdyn.sarmanov.covariance import Covariance
+from sgdyn.sarmanov.data import Vectors, check_rows, from_arrays, from_formulas
+from sgdyn.sarmanov.failures import explain
+from sgdyn.sarmanov.layout import Layout
+from sgdyn.sarmanov.prediction import predict_rows
 from sgdyn.sarmanov.results import SarmanovResults
+from sgdyn.sarmanov.rows import Rows
+from sgdyn.sarmanov.structure import Options, Structure
+
+_MAXITER = 200
 
 
-class SarmanovCount(Model):
-    """Regression for one or more counts, joined by Sarmanov's bracket.
+class SarmanovCount(Structure):
+    """Regression for one or more counts, joined by Sarmanov's bracket or a Gaussian copula.
+
+    Each of `family`, `zero_truncated`, `offset`, `exposure`, `exog_dispersion` and `exog_infl`
+    takes one value for all counts, or a list with one each.
 
     Parameters
     ----------
@@ -37,18 +44,35 @@ class SarmanovCount(Model):
     exog : array_like or list of array_like, optional
         One design for all counts, or a list with one each. No intercept is added to a design;
         the default is an intercept alone. Rows with a missing value are dropped.
-    family : str or list of str, default "double_poisson"
-        "double_poisson", "double_poisson_stirling", "poisson" or "negbin": one for all counts,
-        or one each.
-    kernel : {"laplace", "independent"}, default "laplace"
-        The mixing function. One count alone has none.
+    family : str, default "double_poisson"
+        Or "double_poisson_stirling", "com_poisson", "gamma_count", "negbin" or "poisson".
+    kernel : str, default "auto"
+        "laplace", "rank", "waiting_time", "gaussian_copula" or "independent". "auto" is "laplace"
+        where that can carry the data's dependence, and otherwise "gaussian_copula".
     dependence : {"omega", "rho"}, default "omega"
-        Hold the bracket's coefficient, or the correlation, the same in every row.
+        Hold the bracket's coefficient, or the correlation, the same in every row. "rho" needs
+        kernel="laplace".
+    zero_truncated : bool, default False
+        Whether a count starts at 1.
+    offset : array_like, optional
+        Added to log(mu).
+    exposure : array_like, optional
+        Multiplies the exact mean, before any truncation. For "gamma_count" it is time.
+    freq_weights : array_like, optional
+        How many times each row occurs.
+    exog_dispersion : array_like, optional
+        A design for the log of the dispersion.
+    exog_infl : array_like, optional
+        A design for the log odds of an extra zero. With `zero_truncated` it explains all the
+        zeros, as in a hurdle model.
 
     Attributes
     ----------
     family : list of str
-    kernel, dependence : str
+    kernel : str
+        The kernel in use, never "auto".
+    dependence : str
+    zero_truncated : list of bool
     count_names : list of str
     endog : ndarray, shape (rows used, counts)
     exog : list of ndarray
@@ -61,11 +85,15 @@ class SarmanovCount(Model):
     >>> import sgdyn
     >>> formulas = ["incumbent ~ year92", "entrant ~ year92"]
     >>> result = sgdyn.SarmanovCount.from_formula(formulas, sgdyn.datasets.tariffs()).fit()
-    >>> round(result.llf, 2), result.at_boundary
-    (-1968.21, True)
+    >>> result.model.kernel, round(result.llf, 2)
+    ('gaussian_copula', -1942.04)
     """
 
-    _data_attr = ("endog", "exog", "_rows", "_likelihood", "_positions")
+    _data_attr = ("endog", "exog", "_rows", "_likelihood", "_positions", "_frame", "_independent")
+    _frame: pd.DataFrame | None = None  # for clusters that are given by a column's name
+    _indexed = True  # whether the rows' labels are the user's
+    _independent: Independent | None = None
+    _choice: Choice | None = None
 
     def __init__(
         self,
@@ -73,10 +101,21 @@ class SarmanovCount(Model):
         exog: Any = None,
         *,
         family: str | Sequence[str] = "double_poisson",
-        kernel: str = "laplace",
+        kernel: str = "auto",
         dependence: str = "omega",
+        zero_truncated: bool | Sequence[bool] = False,
+        offset: Any = None,
+        exposure: Any = None,
+        freq_weights: Any = None,
+        exog_dispersion: Any = None,
+        exog_infl: Any = None,
     ) -> None:
-        self._build(*from_arrays(endog, exog), family, kernel, dependence)
+        designs = {"mean": exog, "dispersion": exog_dispersion, "inflation": exog_infl}
+        layout, rows, n_dropped = from_arrays(
+            endog, designs, Vectors(offset, exposure, freq_weights)
+        )
+        self._indexed = any(isinstance(own, pd.Series | pd.DataFrame) for own in (endog, exog))
+        self._build(layout, rows, n_dropped, family, zero_truncated, kernel, dependence)
 
     @classmethod
     def from_formula(
@@ -85,8 +124,14 @@ class SarmanovCount(Model):
         data: pd.DataFrame,
         *,
         family: str | Sequence[str] = "double_poisson",
-        kernel: str = "laplace",
+        kernel: str = "auto",
         dependence: str = "omega",
+        zero_truncated: bool | Sequence[bool] = False,
+        offset: Any = None,
+        exposure: Any = None,
+        freq_weights: Any = None,
+        dispersion_formula: str | Sequence[str | None] | None = None,
+        inflation_formula: str | Sequence[str | None] | None = None,
     ) -> Self:
         """Build the model from formulas.
 
@@ -95,79 +140,73 @@ class SarmanovCount(Model):
         formula : str or list of str
             One a count, as "y ~ x". Counts with the same regressors can share one: "y1 + y2 ~ x".
         data : DataFrame
-        family, kernel, dependence
+        family, kernel, dependence, zero_truncated
             As for the class.
+        offset, exposure, freq_weights : str or array_like, optional
+            As for the class, or the name of a column.
+        dispersion_formula, inflation_formula : str or list of str, optional
+            Regressors, as "x1 + x2" or "1", for the log of the dispersion and for the log odds of
+            an extra zero. In a list, None leaves a count without.
 
         Returns
         -------
         SarmanovCount
         """
+        others = {"dispersion": dispersion_formula, "inflation": inflation_formula}
+        vectors = Vectors(offset, exposure, freq_weights)
+        layout, rows, n_dropped = from_formulas(formula, data, others, vectors, caller_context())
         model = cls.__new__(cls)
-        model._build(*from_formulas(formula, data, caller_context()), family, kernel, dependence)
+        model._frame = data.copy(deep=False) if isinstance(data, pd.DataFrame) else None
+        model._build(layout, rows, n_dropped, family, zero_truncated, kernel, dependence)
         return model
 
-    def _build(self, layout: Layout, rows: Rows, family: Any, kernel: str, dependence: str) -> None:
-        self._describe(layout, family, kernel, dependence, len(rows.counts), len(rows.index))
+    def _build(self, layout: Layout, rows: Rows, n_dropped: int, *choices: Any) -> None:
+        options = Options.checked(len(layout.count_names), *choices)
+        automatic = options.kernel == "auto"
+        options = replace(options, kernel="laplace") if automatic else options
+        self._describe(layout, options, int(rows.weights.sum()), n_dropped)
         with single_threaded_blas():
-            check_rows(layout, rows)
+            check_rows(layout, rows, self._specifications)
             self._attach(rows)
-
-    def _describe(
-        self, layout: Layout, family: Any, kernel: str, dependence: str, nobs: int, n_rows: int
-    ) -> None:
-        """Set everything that needs no data: the options, and the parameters' names and places."""
-        counts = self.count_names = layout.count_names
-        require_unique(counts, "counts")
-        self.family = list(family) if isinstance(family, list | tuple) else [family] * len(counts)
-        if len(self.family) != len(counts):
-            raise ValueError(
-                f"Give one family, or one for each of {len(counts)} counts; got {family}."
-            )
-        for name in self.family:
-            require_choice("family", name, FAMILIES)
-        require_choice("kernel", kernel, KERNELS)
-        require_choice("dependence", dependence, ("omega", "rho"))
-        self.kernel = kernel if len(counts) > 1 else "independent"
-        self.dependence = dependence
-        self.n_dropped = n_rows - nobs
-
-        self._layout = layout
-        self._families = [FAMILIES[name] for name in self.family]
-        self._pairs = count_pairs(len(counts)) if KERNELS[self.kernel] else []
-        self._labels = [
-            [*layout.regressors(position), *family.dispersion_names]
-            for position, family in enumerate(self._families)
-        ]
-        self._blocks = consecutive_slices([*map(len, self._labels), len(self._pairs)])
-        names = [
-            f"{count}_{label}" if len(counts) > 1 else label
-            for count, labels in zip(counts, self._labels, strict=True)
-            for label in labels
-        ]
-        names += [f"{dependence}_{counts[j]}_{counts[k]}" for j, k in self._pairs]
-        super().__init__(names, ", ".join(counts), nobs)
-        self.df_model = sum(len(layout.regressors(k)) - 1 for k in range(len(counts)))
+            if automatic:
+                self._choose_kernel()
 
     def _attach(self, rows: Rows) -> None:
         design_of = self._layout.design_of
         self._rows = rows
-        self.endog, self.exog = rows.counts, [rows.designs[design] for design in design_of]
+        self.endog, self.exog = rows.counts, [rows.designs[own["mean"]] for own in design_of]
         designs, bases = zip(*map(orthonormalize, rows.designs), strict=True)
-        counts = np.array(rows.counts.T, order="C")
-        sample = Sample(counts, [designs[design] for design in design_of], np.ones(self.nobs))
+        regressors = [
+            rows.regressors(position, {role: designs[place] for role, place in own.items()})
+            for position, own in enumerate(design_of)
+        ]
+        sample = Sample(np.array(rows.counts.T, order="C"), regressors, rows.weights)
         sample, self._positions = sample.collapse()
-        self._likelihood = Likelihood(
-            sample, self._families, KERNELS[self.kernel], self.dependence == "rho"
+        self._likelihood = joint_likelihood(
+            sample, self._specifications, self.kernel, self.dependence == "rho"
         )
-        self._bases = [bases[design] for design in design_of]
+        self._bases = [{role: bases[place] for role, place in own.items()} for own in design_of]
         self._coordinates = Coordinates(self._likelihood, self._bases)
+
+    def _choose_kernel(self) -> None:
+        """Settle "auto" from the independent fit, which `fit` then starts from."""
+        likelihood = replace(self._likelihood, n_jobs=-1)
+        try:
+            self._independent = fit_independent(likelihood, _MAXITER, None)
+        except NoOptimum:
+            return  # no kernel can be fitted, and `fit` says why
+        self._choice, probe = choose_kernel(likelihood, self._independent.solution.x)
+        self._independent.probe, self.kernel = probe, self._choice.kernel
+        self._likelihood = joint_likelihood(likelihood.sample, self._specifications, self.kernel)
 
     def fit(
         self,
         start_params: Any = None,
         *,
         constrain: bool = True,
-        maxiter: int = 200,
+        cov_type: str = "nonrobust",
+        cov_kwds: dict[str, Any] | None = None,
+        maxiter: int = _MAXITER,
         n_jobs: int = -1,
     ) -> SarmanovResults:
         """Maximise the likelihood by Newton's method.
@@ -178,7 +217,11 @@ class SarmanovCount(Model):
             By default each count is first fitted alone.
         constrain : bool, default True
             Keep every probability non-negative in every row. False reproduces published fits that
-            do not; the result then counts the `invalid_rows`.
+            do not; the result then counts the `invalid_rows`. It needs kernel="laplace".
+        cov_type : {"nonrobust", "robust", "HC0", "HC1", "cluster"}, default "nonrobust"
+            "robust" is "HC0", the sandwich that a copula of three or more counts has anyway.
+        cov_kwds : dict, optional
+            For "cluster", ``{"groups": ...}``: a column's name, a Series or one label a row.
         maxiter : int, default 200
         n_jobs : int, default -1
             Threads for large data, -1 for one a core. The result does not depend on it.
@@ -193,15 +236,25 @@ class SarmanovCount(Model):
             If some regressors predict a count perfectly, so that no finite estimate exists.
         """
         self._require_data()
+        if not constrain and self.kernel not in ("laplace", "independent"):
+            raise ValueError(
+                f"constrain=False needs kernel='laplace'; this model has {self.kernel!r}."
+            )
+        covariance = Covariance.checked(self, cov_type, cov_kwds)
         maxiter = require_integer("maxiter", maxiter, 0)
         likelihood = replace(self._likelihood, n_jobs=require_integer("n_jobs", n_jobs, -1024))
         start = None if start_params is None else self._working(start_params)
+        known = (
+            self._independent
+            if self._independent and self._independent.solution.converged
+            else None
+        )
         with single_threaded_blas():
             try:
-                fit = estimate(likelihood, constrain, maxiter, start)
-            except Separation as separation:
-                raise ValueError(self._explain(separation)) from None
-            result = SarmanovResults._from_estimate(self, likelihood, fit, constrain)
+                fit = estimate(likelihood, constrain, maxiter, start, known)
+            except NoOptimum as failure:
+                raise ValueError(explain(self, failure)) from None
+            result = SarmanovResults._from_estimate(self, likelihood, fit, constrain, covariance)
         if not result.converged:
             warnings.warn(
                 f"The fit stopped after {fit.solution.iterations} iterations with a KKT residual "
@@ -211,41 +264,29 @@ class SarmanovCount(Model):
             )
         return result
 
-    def _explain(self, separation: Separation) -> str:
-        position = separation.position
-        sizes = np.abs(self.exog[position]).max(axis=0)
-        involved = np.abs(self._bases[position] @ separation.directions).max(axis=1) * sizes
-        names = np.array(self._layout.regressors(position))[involved > 1e-3 * involved.max()]
-        listed = ", ".join(map(show, names[:8])) + (" and others" if len(names) > 8 else "")
-        labels = self._rows.index[self._rows.used][separation.rows[self._positions]]
-        return (
-            f"Separation: {show(self.count_names[position])} is predicted perfectly in "
-            f"{len(labels):,} rows (the first is {show(labels[0])}), so the coefficients of "
-            f"{listed} have no finite estimate. Drop those rows, merge the category with another, "
-            "or leave the regressor out of this count's formula."
-        )
-
     def loglike(self, params: Any) -> float:
         """Return the log-likelihood; minus infinity if an observed probability is not positive."""
         return float(self.loglikeobs(params).sum())
 
     def loglikeobs(self, params: Any) -> Floats:
-        """Return the log-likelihood of each row used."""
+        """Return the log-likelihood of each row used, times its frequency weight."""
         x = self._working(params)
-        return self._likelihood.row_loglikes(x)[self._positions]
+        logs = replace(self._likelihood, n_jobs=-1).full_row_loglikes(x)
+        return logs[self._positions] * self._rows.weights
 
     def score(self, params: Any) -> Floats:
-        """Return the gradient of the log-likelihood."""
+        """Return the gradient of the log-likelihood, the pairwise one where that is fitted."""
         x, jacobian = self._working(params), self._jacobian(params)
         return self._likelihood.evaluate(x).gradient @ jacobian
 
     def score_obs(self, params: Any) -> Floats:
-        """Return the gradient for each row used, shape (rows, parameters)."""
+        """Return each used row's share of `score`, shape (rows, parameters)."""
         x, jacobian = self._working(params), self._jacobian(params)
-        return (self._likelihood.row_scores(x).T @ jacobian)[self._positions]
+        scores = self._likelihood.row_scores(x).T @ jacobian
+        return scores[self._positions] * self._rows.weights[:, None]
 
     def hessian(self, params: Any) -> Floats:
-        """Return the second derivatives of the log-likelihood."""
+        """Return the derivatives of `score`."""
         x = self._working(params)
         point = self._likelihood.evaluate(x)
         return self._coordinates.natural_hessian(
@@ -253,48 +294,38 @@ class SarmanovCount(Model):
         )
 
     def predict(
-        self, params: Any, exog: Any = None, transform: bool = True, which: str = "mean"
+        self,
+        params: Any,
+        exog: Any = None,
+        transform: bool = True,
+        which: str = "mean",
+        exposure: Any = None,
+        offset: Any = None,
     ) -> Any:
         """Predict at any parameters; see `SarmanovResults.predict`."""
-        return self._predict(params, exog, transform, which, caller_context())
+        rows = self._new_rows(exog, transform, exposure, offset, caller_context())
+        return predict_rows(self, params, rows, which)
 
-    def _predict(
-        self, params: Any, exog: Any, transform: bool, which: str, context: Context
-    ) -> Any:
-        require_choice("which", which, ("mean", "linear", "var"))
-        params = self._check_params(params)
-        if exog is None:
-            self._require_data()
-            designs, index, used = self.exog, self._rows.index, self._rows.used
-        else:
-            designs, index, used = self._layout.new_designs(exog, transform, context)
-        columns = []
-        for design, family, block in zip(designs, self._families, self._blocks, strict=False):
-            coefficients, dispersion = np.split(params[block], [design.shape[1]])
-            values = design @ coefficients
-            if which != "linear":
-                scale = dispersion[0] if family.scaled_index else 1.0
-                margin = family(values * scale, *dispersion, derivatives=False)
-                with np.errstate(all="ignore"):
-                    values = (margin.mean() if which == "mean" else margin.variance()).value
-            columns.append(values)
-        predictions = np.column_stack(columns)
-        if not np.isfinite(predictions).all():
-            row, position = np.argwhere(~np.isfinite(predictions))[0]
-            raise ValueError(
-                f"The mean of {show(self.count_names[position])} is too large to compute in row "
-                f"{show(index[used][row])}. Check that row's regressors and their units."
-            )
-        return label_rows(predictions, index, used, self.count_names)
+    def _profile(
+        self,
+        params: Any,
+        pair: int | tuple[int, int],
+        values: Floats,
+        held: Flags | None = None,
+        constrain: bool = True,
+    ) -> Floats:
+        """Return the objective at each value of one pair's parameter, maximised over the others.
 
-    def _check_params(self, params: Any) -> Floats:
-        vector = super()._check_params(params)
-        for family, block in zip(self._families, self._blocks, strict=False):
-            value = vector[block.stop - 1]
-            if family.dispersion_names and (value <= 0 if family.scaled_index else value < 0):
-                name = self.param_names[block.stop - 1]
-                raise ValueError(f"Parameter {show(name)} must be positive; got {value:g}.")
-        return vector
+        `pair` is two counts' positions, or its own among the pairs. NaN marks a failed fit.
+        """
+        x = self._working(params)
+        place = self._blocks[-1].start + (
+            self._pairs.index(pair) if isinstance(pair, tuple) else pair
+        )
+        fixed = np.zeros(len(x), bool) if held is None else held
+        likelihood = replace(self._likelihood, n_jobs=-1)
+        with single_threaded_blas():
+            return profile(likelihood, x, fixed, place, np.asarray(values, float), constrain)
 
     def _working(self, params: Any) -> Floats:
         self._require_data()
@@ -304,14 +335,24 @@ class SarmanovCount(Model):
         return self._coordinates.working_jacobian(self._check_params(params))
 
     def _state(self) -> State:
-        options = (self.family, self.kernel, self.dependence, self.nobs, self.nobs + self.n_dropped)
-        rows = None if self.endog is None else vars(self._rows)
-        return {"layout": self._layout.state(), "options": options, "rows": rows}
+        options = Options(self.family, self.zero_truncated, self.kernel, self.dependence)
+        return {
+            "layout": self._layout.state(),
+            "options": vars(options),
+            "nobs": self.nobs,
+            "n_dropped": self.n_dropped,
+            "indexed": self._indexed,
+            "choice": self._choice and vars(self._choice),
+            "rows": None if self.endog is None else vars(self._rows),
+        }
 
     @classmethod
     def _from_state(cls, state: State) -> Self:
         model = cls.__new__(cls)
-        model._describe(Layout.from_state(state["layout"]), *state["options"])
+        layout, options = Layout.from_state(state["layout"]), Options(**state["options"])
+        model._describe(layout, options, state["nobs"], state["n_dropped"])
+        model._indexed = state["indexed"]
+        model._choice = state["choice"] and Choice(**state["choice"])
         if state["rows"] is not None:
             with single_threaded_blas():
                 model._attach(Rows(**state["rows"]))

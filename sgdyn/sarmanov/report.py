@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sgdyn._base.summary import WIDTH, Summary, Table, facts_table, number
+from sgdyn.counts.choice import COPULA, NARROWEST_RANGE
+from sgdyn.counts.copula import LARGEST_CORRELATION
 
 if TYPE_CHECKING:
     from sgdyn.sarmanov.results import SarmanovResults
@@ -18,15 +20,29 @@ def summarize(result: "SarmanovResults", title: str | None, alpha: float) -> Sum
     joint = len(model.count_names) > 1
     title = title or ("Sarmanov Count Regression" if joint else "Count Regression")
     tables = [facts_table(title, _facts(result))]
-    blocks = zip(model.count_names, model.family, model._labels, model._blocks, strict=False)
-    for count, family, labels, block in blocks:
-        tables.append(_coefficients(result, block, labels, f"{count} ({family})", alpha))
+    for position, (labels, block) in enumerate(zip(model._labels, model._blocks, strict=False)):
+        tables.append(_coefficients(result, block, labels, _count_title(result, position), alpha))
     if model._pairs:
         pairs = [f"{model.count_names[j]}, {model.count_names[k]}" for j, k in model._pairs]
-        title = f"Dependence ({model.dependence})"
+        meaning = ", the latent correlation" if model.kernel == COPULA else ""
+        title = f"Dependence ({model.dependence}{meaning})"
         tables.append(_coefficients(result, model._blocks[-1], pairs, title, alpha))
         tables.append(_ranges(result, pairs))
-    return Summary(tables, [*_dependence_notes(result), *_held_notes(result), *_fit_notes(result)])
+    notes = (_kernel_notes, _dependence_notes, _held_notes, _fit_notes)
+    return Summary(tables, [note for write in notes for note in write(result)])
+
+
+def _count_title(result: "SarmanovResults", position: int) -> str:
+    model = result.model
+    own, parts = model._specifications[position], [model.family[position]]
+    if own.inflated:
+        parts.append("hurdle" if own.truncated else "zero-inflated")
+    elif own.truncated:
+        parts.append("zero-truncated")
+    for what, sources in model._layout.sources.items():
+        if source := sources[position]:
+            parts.append(f"with {what}" if source is True else f"{what} {source}")
+    return f"{model.count_names[position]} ({', '.join(parts)})"
 
 
 def _facts(result: "SarmanovResults") -> dict[str, str]:
@@ -39,6 +55,10 @@ def _facts(result: "SarmanovResults") -> dict[str, str]:
         facts["Bound binds"] = "yes" if result.at_boundary else "no"
     elif model._pairs:
         facts["Invalid rows"] = f"{result.invalid_rows:,}"
+    sandwich = result._fit.pairwise and result.cov_type == "nonrobust"
+    facts["Covariance type"] = "robust" if sandwich else result.cov_type
+    if result._errors.n_clusters:
+        facts["Clusters"] = f"{result._errors.n_clusters:,}"
     facts["Parameters"] = f"{len(result.params):,}"
     fit = {
         "Log-likelihood": result.llf,
@@ -49,8 +69,10 @@ def _facts(result: "SarmanovResults") -> dict[str, str]:
     facts |= {label: f"{value:.3f}" for label, value in fit.items()}
     if model._pairs:
         test = result.test_independence()
-        facts[f"Independence LR ({test.df} df)"] = f"{test.statistic:.3f}"
-        facts["Independence p-value"] = f"{test.pvalue:.3g}"
+        if test.df:
+            name = "LR" if result._default_test == "lr" else "Wald"
+            facts[f"Independence {name} ({test.df} df)"] = f"{test.statistic:.3f}"
+            facts["Independence p-value"] = f"{test.pvalue:.3g}" if test.pvalue else "<1e-300"
     return facts
 
 
@@ -63,7 +85,7 @@ def _coefficients(
     for name, row in zip(names, rows, strict=True):
         if name in result.held:
             row[2:] = ["held", "", "", "", ""]
-    if result.at_boundary:
+    if result.at_boundary and result.model.kernel != COPULA:
         header.insert(2, "one-step")
         for name, row in zip(names, rows, strict=True):
             row.insert(2, "" if name in result.held else number(result.params_one_step[name]))
@@ -79,7 +101,7 @@ def _ranges(result: "SarmanovResults", pairs: list[str]) -> Table:
         "lowest": result.correlation_bounds["lower"],
         "highest": result.correlation_bounds["upper"],
     }
-    if model.dependence == "omega":
+    if model.dependence == "omega" and model.kernel != COPULA:
         columns["min omega"], columns["max omega"] = result._dependence["ranges"].T
     rows = [[pair, *map(number, row)] for pair, *row in zip(pairs, *columns.values(), strict=True)]
     return _fitted_table(rows, ["", *columns], "Correlation and its attainable range")
@@ -96,13 +118,43 @@ def _fitted_table(rows: list[list[str]], header: list[str], title: str) -> Table
     return Table(lines, header, textwrap.shorten(title, WIDTH, placeholder="..."))
 
 
+def _kernel_notes(result: "SarmanovResults") -> Iterator[str]:
+    model = result.model
+    if choice := model._choice:
+        first, second = (model.count_names[k] for k in model._pairs[choice.pair])
+        low, high, residual = (
+            f"{round(x, 3) + 0:.3f}" for x in (choice.low, choice.high, choice.residual)
+        )
+        facts = (
+            f"for {first} and {second} it allows correlations from {low} to {high}, and the "
+            f"residuals of the independent fit correlate at {residual}"
+        )
+        if choice.kernel != COPULA:
+            yield f"The Laplace kernel was chosen because it can carry the dependence: {facts}."
+        else:
+            narrow = not choice.high - choice.low >= NARROWEST_RANGE
+            reason = "has too narrow a range" if narrow else "cannot reach the data's dependence"
+            yield f"The copula was chosen because the Laplace kernel {reason}: {facts}."
+    if result._fit.pairwise:
+        yield (
+            "The estimates maximise the pairwise likelihood, so their standard errors are "
+            "sandwich ones. The log-likelihood is the full one at those estimates."
+        )
+
+
 def _dependence_notes(result: "SarmanovResults") -> Iterator[str]:
-    if result.at_boundary:
+    if result.at_boundary and result.model.kernel == COPULA:
+        yield (
+            "The matrix of latent correlations is on its bound, where it is nearly singular: one "
+            "count is close to a function of the others. The correlations' intervals ignore that."
+        )
+    elif result.at_boundary:
         yield (
             "The dependence is on its bound: any more would make some probability negative. The "
             "usual intervals fail there, so z, p and the intervals are centred on the one-step "
             "estimate, which ignores the bound, and they are not cut at it. If that lies far "
-            "beyond the bound, the data are more dependent than this kernel can express."
+            "beyond the bound, the data are more dependent than this kernel can express; "
+            "kernel='gaussian_copula' has the full range."
         )
     if not result._fit.constrain and result.invalid_rows:
         yield (
@@ -115,25 +167,41 @@ def _dependence_notes(result: "SarmanovResults") -> Iterator[str]:
 
 def _held_notes(result: "SarmanovResults") -> Iterator[str]:
     model = result.model
-    for family, block in zip(model._families, model._blocks, strict=False):
-        name = model.param_names[block.stop - 1]
-        if name not in result.held:
-            continue
-        value = result.params[name]
-        advice = family.limit_advice[int(value > 1)]
-        if family.scaled_index:
-            yield (
-                f"{name} has no finite optimum and is held at its cap of {value:g}. {advice} The "
-                "fitted means and probabilities are right, but the coefficients have meaning only "
-                f"when multiplied by {name}."
-            )
-        else:
-            yield f"{name} is held at its limit of {value:g}. {advice}"
-    if unmoved := [name for name in model.param_names[model._blocks[-1]] if name in result.held]:
+    for position, own in enumerate(model._specifications):
+        for block in model._predictor_blocks(position)[1:]:
+            name = model.param_names[block.params.start]
+            if name not in result.held:
+                continue
+            value = result.params[name]
+            advice = own.family.limit_advice[int(value > 1)]
+            if block.role == "inflation":
+                yield (
+                    f"{model.count_names[position]} has no more zeros than its family gives. Its "
+                    "inflation has no finite optimum and is held where it has no effect, so this "
+                    "is the fit without it."
+                )
+            elif own.scaled:
+                yield (
+                    f"{name} has no finite optimum and is held at its cap of {value:g}. {advice} "
+                    "The fitted means and probabilities are right, but the size of the "
+                    f"coefficients depends on that cap."
+                )
+            else:
+                yield f"{name} is held at its limit of {value:g}. {advice}"
+    unmoved = ", ".join(
+        name for name in model.param_names[model._blocks[-1]] if name in result.held
+    )
+    if unmoved and model.kernel == COPULA:
         yield (
-            f"Held at 0: {', '.join(unmoved)}. With means this large the Laplace kernel can "
-            "express no correlation, so this fit is no evidence of independence: see the residual "
-            "correlation."
+            f"No finite optimum: {unmoved}. The likelihood is as high at the cap of "
+            f"+-{LARGEST_CORRELATION}, as when two counts never occur together, so the value is "
+            "held. The fitted probabilities and the correlation of the counts are right."
+        )
+    elif unmoved:
+        yield (
+            f"Held at 0: {unmoved}. With means this large the kernel can express no correlation, "
+            "so this fit is no evidence of independence: see the residual correlation, and use "
+            "kernel='gaussian_copula'."
         )
 
 

@@ -213,4 +213,4 @@ def test_every_public_member_works_or_says_that_it_is_unsupported(data):
 def test_the_manual_example_runs(capsys):
     page = (Path(__file__).parents[2] / "docs" / "counts.md").read_text(encoding="utf-8")
     exec(page.split("```python")[1].split("```")[0], {})
-    assert "-1968.211" in capsys.readouterr().out
+    assert "-1942.036" in capsys.readouterr().out

@@ -15,6 +15,7 @@ from sgdyn.counts.families import FAMILIES
 from sgdyn.counts.kernels import Laplace
 from sgdyn.counts.likelihood import Likelihood
 from sgdyn.counts.sample import Sample
+from sgdyn.counts.specification import Specification
 
 MIXES = [
     *([family] for family in reference.FAMILIES),
@@ -34,10 +35,12 @@ def case(request, families):
     rng = np.random.default_rng(len("".join(families)))
     counts, exog = reference.shared_shock(rng, 120, len(families))
     designs = [exog[:, : 3 - k % 2] for k in range(len(families))]
-    model = SarmanovCount(counts, designs, family=families, dependence=request.param)
+    model = SarmanovCount(
+        counts, designs, family=families, kernel="laplace", dependence=request.param
+    )
     params = rng.normal(0, 0.2, model.nparams)
     for position, name in enumerate(model.param_names):
-        if name.endswith(("theta", "alpha")):
+        if name.endswith(("theta", "alpha", "nu", "shape")):
             params[position] = rng.uniform(0.5, 1.5)
         elif name.startswith("rho"):
             params[position] /= 10
@@ -71,8 +74,15 @@ def test_predictions_use_exact_moments(case):
 def test_constraint_derivatives_match_finite_differences(standardized):
     rng = np.random.default_rng(1)
     counts, exog = reference.shared_shock(rng, 20, 4)
-    sample = Sample(counts.T.astype(float, order="C"), [0.2 * exog.T.copy()] * 4, np.ones(20))
-    likelihood = Likelihood(sample, list(FAMILIES.values()), Laplace, standardized)
+    sample = Sample(
+        counts.T.astype(float, order="C"), [{"mean": 0.2 * exog.T.copy()}] * 4, np.ones(20)
+    )
+    likelihood = Likelihood(
+        sample,
+        [Specification(FAMILIES[name]) for name in reference.FAMILIES[:4]],
+        Laplace,
+        standardized,
+    )
     x = rng.uniform(0.2, 0.5, likelihood.blocks[-1].stop)
     chosen, multipliers = rng.choice(20 * 16, 30), rng.random(30)
 
@@ -117,8 +127,10 @@ def test_real_weights_equal_repeated_rows():
     rng = np.random.default_rng(3)
     counts, exog = reference.shared_shock(rng, 200, 2, shock=1.0)
     repeats = rng.integers(1, 4, 200)
-    sample = Sample(counts.T.astype(float, order="C"), [exog.T.copy()] * 2, repeats / 7)
-    weighted = Likelihood(sample, [FAMILIES["double_poisson"], FAMILIES["negbin"]], Laplace)
+    sample = Sample(counts.T.astype(float, order="C"), [{"mean": exog.T.copy()}] * 2, repeats / 7)
+    weighted = Likelihood(
+        sample, [Specification(FAMILIES[name]) for name in ("double_poisson", "negbin")], Laplace
+    )
     rows = np.repeat(np.arange(200), repeats)
     repeated = replace(weighted, sample=sample.take(rows, np.ones(len(rows))))
     first, second = (estimate(model, True, 50).solution for model in (weighted, repeated))
@@ -128,7 +140,9 @@ def test_real_weights_equal_repeated_rows():
 
 
 def test_large_fits_do_not_depend_on_threads():
-    model = SarmanovCount(*reference.shared_shock(np.random.default_rng(4), 40_000, 2, shock=1.0))
+    model = SarmanovCount(
+        *reference.shared_shock(np.random.default_rng(4), 40_000, 2, shock=1.0), kernel="laplace"
+    )
     alone, shared = model.fit(n_jobs=1), model.fit(n_jobs=3)
     assert alone.at_boundary
     assert_array_equal(alone.params, shared.params)

@@ -21,7 +21,7 @@ from sgdyn.counts.dependence import information_floor
 )
 def test_kkt_conditions_hold_under_plain_sums(family, dependence):
     counts, exog = reference.shared_shock(np.random.default_rng(0), 150, len(family), shock=1.5)
-    model = SarmanovCount(counts, exog, family=family, dependence=dependence)
+    model = SarmanovCount(counts, exog, family=family, kernel="laplace", dependence=dependence)
     result = model.fit()
     params = result.params.to_numpy()
     values = reference.corners(model, params)
@@ -40,7 +40,9 @@ def test_kkt_conditions_hold_under_plain_sums(family, dependence):
 @pytest.mark.parametrize("family", reference.FAMILIES)
 def test_the_fitted_joint_table_is_a_distribution_with_the_reported_correlation(family, dependence):
     counts, exog = reference.shared_shock(np.random.default_rng(1), 60, 2)
-    result = SarmanovCount(counts, exog, family=family, dependence=dependence).fit()
+    result = SarmanovCount(
+        counts, exog, family=family, kernel="laplace", dependence=dependence
+    ).fit()
     (first, second), (omega,) = reference.unpack(result.model, result.params)
     products = (
         reference.mixing(first, dependence)[:, :, None]
@@ -75,7 +77,9 @@ def test_one_count_matches_statsmodels(family, peer):
 
 
 def test_an_interior_fit_has_ordinary_wald_inference():
-    result = SarmanovCount(*reference.shared_shock(np.random.default_rng(3), 800, 2, 0.05)).fit()
+    result = SarmanovCount(
+        *reference.shared_shock(np.random.default_rng(3), 800, 2, 0.05), kernel="laplace"
+    ).fit()
     assert not result.at_boundary
     assert_allclose(
         result.cov_params(), np.linalg.inv(-result.model.hessian(result.params)), atol=1e-7
@@ -141,7 +145,9 @@ def test_a_far_outlier_is_not_mistaken_for_separation():
 
 
 def test_too_few_iterations_warn_and_say_so():
-    model = SarmanovCount(*reference.shared_shock(np.random.default_rng(8), 300, 2, shock=1.0))
+    model = SarmanovCount(
+        *reference.shared_shock(np.random.default_rng(8), 300, 2, shock=1.0), kernel="laplace"
+    )
     with pytest.warns(ConvergenceWarning, match="KKT residual"):
         result = model.fit(maxiter=1)
     assert not result.converged
@@ -178,7 +184,7 @@ def simulate_fits(share, rows, replications):
     omega = share / max((one * (1 - other)).max(), ((1 - one) * other).max())
     for _ in range(replications):
         counts = reference.draw_pair(rng, *tables, omega)
-        yield np.array([*margins, omega]), SarmanovCount(counts, exog).fit()
+        yield np.array([*margins, omega]), SarmanovCount(counts, exog, kernel="laplace").fit()
 
 
 def coverage(fits):
@@ -228,6 +234,10 @@ def test_score_statistic_matches_plain_sums(dependence):
     psi = [reference.mixing(table, dependence) for table in tables]
     score = psi[0][range(200), counts[:, 0]] @ psi[1][range(200), counts[:, 1]]
     variance = (tables[0] * psi[0] ** 2).sum(axis=1) @ (tables[1] * psi[1] ** 2).sum(axis=1)
-    test = SarmanovCount(counts, exog, dependence=dependence).fit().test_independence("score")
+    test = (
+        SarmanovCount(counts, exog, kernel="laplace", dependence=dependence)
+        .fit()
+        .test_independence("score")
+    )
     assert test.statistic == pytest.approx(score**2 / variance, rel=1e-8)
     assert test.pvalue == pytest.approx(stats.chi2.sf(test.statistic, 1))

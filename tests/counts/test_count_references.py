@@ -13,7 +13,7 @@ TARIFFS = ["incumbent ~ year92", "entrant ~ year92"]
 def health_model(real_data, counts, **options):
     survey = real_data("ahs_1977")
     formula = f"{counts} ~ {' + '.join(survey.columns[:12])}"
-    return SarmanovCount.from_formula(formula, survey, **options)
+    return SarmanovCount.from_formula(formula, survey, **{"kernel": "laplace"} | options)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,9 @@ def health_model(real_data, counts, **options):
     ],
 )
 def test_tariffs(options, llf, thetas, dependence):
-    result = SarmanovCount.from_formula(TARIFFS, sgdyn.datasets.tariffs(), **options).fit()
+    result = SarmanovCount.from_formula(
+        TARIFFS, sgdyn.datasets.tariffs(), **{"kernel": "laplace"} | options
+    ).fit()
     assert result.llf == pytest.approx(llf, abs=2e-3)
     assert_allclose(result.params[["incumbent_theta", "entrant_theta"]], thetas, atol=1e-4)
     assert result.at_boundary == (dependence is not None)
@@ -42,7 +44,7 @@ def test_tariffs(options, llf, thetas, dependence):
 
 
 def test_tariff_coefficients():
-    result = SarmanovCount.from_formula(TARIFFS, sgdyn.datasets.tariffs()).fit()
+    result = SarmanovCount.from_formula(TARIFFS, sgdyn.datasets.tariffs(), kernel="laplace").fit()
     expected = {
         "incumbent_Intercept": 1.27036,
         "incumbent_year92": 0.15572,
@@ -78,7 +80,7 @@ def test_famoye_2014_table_2(real_data, family, llf, alphas, rhos, invalid_rows)
 
 def test_german_visits_match_rpbnb(real_data):
     formula, data = "docvis + hospvis ~ outwork + kids", real_data("german_health_1984")
-    result = SarmanovCount.from_formula(formula, data, family="negbin").fit()
+    result = SarmanovCount.from_formula(formula, data, family="negbin", kernel="laplace").fit()
     assert result.llf == pytest.approx(-9642.6153, abs=2e-3)
     # rpbnb stops a thousandth of a standard error short: its coefficients have a lower likelihood.
     published = np.r_[1.056658, 0.515786, -0.313821, result.params.iloc[3:]]
@@ -142,7 +144,9 @@ def test_german_doctor_visits_have_no_finite_theta(real_data):
     ],
 )
 def test_real_data_converge_to_a_valid_model(real_data, name, formula, family):
-    result = SarmanovCount.from_formula(formula, real_data(name), family=family).fit()
+    result = SarmanovCount.from_formula(
+        formula, real_data(name), family=family, kernel="laplace"
+    ).fit()
     assert result.converged
     assert result.invalid_rows == 0
     assert result.llf >= result.llnull - 1e-8

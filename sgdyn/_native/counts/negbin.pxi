@@ -1,40 +1,16 @@
 # The NB2 negative binomial, smooth down to alpha = 0, where it is the Poisson.
 # Each result has seven rows: the value, the gradient and the Hessian in (log mu, alpha).
 
-cdef Curve negbin_count_term(double y, double alpha) noexcept nogil:
-    """The log mass at y when the mean is y too, and its derivatives in alpha."""
-    cdef double shrink = 1.0 / (1.0 + alpha * y), size
-    cdef double peak = log_peak(y).value, spread = log1p(alpha * y), slope = y * shrink
-    cdef Curve alone, joined
-    if alpha * STIRLING_FROM <= 1.0:
-        alone, joined = stirling_error(alpha), stirling_error(alpha * shrink)
-        return Curve(
-            peak - 0.5 * spread + joined.value - alone.value,
-            -0.5 * slope + joined.slope * shrink * shrink - alone.slope,
-            0.5 * slope * slope - alone.curvature
-            + shrink * shrink * (joined.curvature * shrink * shrink - 2.0 * slope * joined.slope),
-        )
-    size = 1.0 / alpha
-    alone, joined = log_peak(size), log_peak(size + y)
-    return Curve(
-        peak - spread + alone.value - joined.value,
-        -slope - size * size * (alone.slope - joined.slope),
-        slope * slope + size * size * size * (
-            2.0 * (alone.slope - joined.slope) + size * (alone.curvature - joined.curvature)
-        ),
-    )
-
-
 cdef void negbin_deviance_terms(
-    Py_ssize_t n, Input counts, Input index, double alpha,
+    Py_ssize_t n, Input counts, Input index, Input alphas,
     Output value, Output d_index, Output d_alpha, Output d_index2, Output d_both, Output d_alpha2,
 ) noexcept nogil:
     """The log mass less `negbin_count_term`."""
     cdef Py_ssize_t i
-    cdef double y, floored, mu, shrink, ratio, residual, x, s, log_ratio, gap, gap_slope
+    cdef double y, alpha, floored, mu, shrink, ratio, residual, x, s, log_ratio, gap, gap_slope
     cdef Curve curve
     for i in range(n):
-        y = counts[i]
+        y, alpha = counts[i], alphas[i]
         floored = -300.0 if index[i] < -300.0 else index[i]
         mu = vexp(floored)
         shrink = 1.0 / (1.0 + alpha * mu)
@@ -55,28 +31,23 @@ cdef void negbin_deviance_terms(
         d_alpha2[i] = residual * residual * shrink * (residual * gap_slope - 2.0 * mu * gap)
 
 
-def negbin_logpmf(const double[::1] counts, const double[::1] index, double alpha):
+def negbin_logpmf(const double[::1] counts, const double[::1] index, const double[::1] alpha):
     """Return the log mass at each count, for means exp(index)."""
     cdef Py_ssize_t i, n = index.shape[0]
-    cdef int known = 0
-    cdef Curve[TABULATED] table
-    cdef Curve term
+    cdef Series series
+    cdef Term term
     result = np.empty((7, n))
     cdef double[:, ::1] out = result
     with nogil:
         negbin_deviance_terms(
-            n, &counts[0], &index[0], alpha,
+            n, &counts[0], &index[0], &alpha[0],
             &out[0, 0], &out[1, 0], &out[2, 0], &out[3, 0], &out[4, 0], &out[6, 0],
         )
+        start_series(&series, NEGBIN_FORM)
         for i in range(n):
-            if 0.0 <= counts[i] < TABULATED:
-                while known <= <int>counts[i]:
-                    table[known] = negbin_count_term(known, alpha)
-                    known += 1
-                term = table[<int>counts[i]]
-            else:
-                term = negbin_count_term(counts[i], alpha)
-            out[0, i] += term.value
+            series.theta = alpha[i]
+            term = term_at(&series, counts[i])
+            out[0, i] += term.base
             out[2, i] += term.slope
             out[5, i] = out[4, i]
             out[6, i] += term.curvature
@@ -84,14 +55,14 @@ def negbin_logpmf(const double[::1] counts, const double[::1] index, double alph
 
 
 cdef void negbin_laplace_terms(
-    Py_ssize_t n, Input index, double alpha, double share,
+    Py_ssize_t n, Input index, Input alphas, double share,
     Output value, Output d_index, Output d_alpha, Output d_index2, Output d_both, Output d_alpha2,
 ) noexcept nogil:
     cdef Py_ssize_t i
-    cdef double thinned, shrink
+    cdef double alpha, thinned, shrink
     cdef Curve curve
     for i in range(n):
-        thinned = share * vexp(index[i])
+        alpha, thinned = alphas[i], share * vexp(index[i])
         shrink = 1.0 / (1.0 + alpha * thinned)
         curve = log1p_ratio(alpha * thinned, 1.0 + alpha * thinned)
         value[i] = -thinned * curve.value
@@ -102,13 +73,13 @@ cdef void negbin_laplace_terms(
         d_alpha2[i] = -thinned * thinned * thinned * curve.curvature
 
 
-def negbin_log_laplace(const double[::1] index, double alpha, double rate):
+def negbin_log_laplace(const double[::1] index, const double[::1] alpha, double rate):
     """Return log E exp(-rate y), for means exp(index)."""
     result = np.empty((7, index.shape[0]))
     cdef double[:, ::1] out = result
     with nogil:
         negbin_laplace_terms(
-            index.shape[0], &index[0], alpha, -expm1(-rate),
+            index.shape[0], &index[0], &alpha[0], -expm1(-rate),
             &out[0, 0], &out[1, 0], &out[2, 0], &out[3, 0], &out[4, 0], &out[6, 0],
         )
     result[5] = result[4]

@@ -20,12 +20,13 @@ cdef struct Panel:
 cdef struct Job:
     Series series
     const double* index
+    const double* theta
     double* out
     Py_ssize_t n_rows
     int n_outputs
 
 
-cdef bint fit_panel(const Job* job, Panel* panel) noexcept nogil:
+cdef bint fit_panel(Job* job, Panel* panel) noexcept nogil:
     """Interpolate the cumulants, and tell whether the log sum, mean and variance are exact."""
     cdef double[DEGREES][N_CUMULANTS] values
     cdef double total, scale
@@ -55,7 +56,7 @@ cdef bint fit_panel(const Job* job, Panel* panel) noexcept nogil:
 
 
 cdef void interpolate_block(
-    const Job* job, const Panel* panel, const Py_ssize_t* rows, int n
+    Job* job, const Panel* panel, const Py_ssize_t* rows, int n
 ) noexcept nogil:
     cdef double[DEGREES][BLOCK] basis
     cdef double[BLOCK] total
@@ -84,18 +85,22 @@ cdef void interpolate_block(
             out[rows[i]] = total[i]
 
 
-cdef void sum_each(const Job* job, const Py_ssize_t* rows, Py_ssize_t n) noexcept nogil:
+cdef void sum_each(Job* job, const Py_ssize_t* rows, Py_ssize_t n) noexcept nogil:
     cdef double[N_CUMULANTS] values
     cdef Py_ssize_t i
     cdef int output
     for i in range(n):
-        if i == 0 or job.index[rows[i]] != job.index[rows[i - 1]]:
+        if (
+            i == 0 or job.index[rows[i]] != job.index[rows[i - 1]]
+            or job.theta[rows[i]] != job.series.theta
+        ):
+            job.series.theta = job.theta[rows[i]]
             sum_series(&job.series, job.index[rows[i]], values)
         for output in range(job.n_outputs):
             job.out[output * job.n_rows + rows[i]] = values[output]
 
 
-cdef void serve_rows(const Job* job, Py_ssize_t* rows, Py_ssize_t n, int depth) noexcept nogil:
+cdef void serve_rows(Job* job, Py_ssize_t* rows, Py_ssize_t n, int depth) noexcept nogil:
     """Fill in the listed rows, whose order changes."""
     cdef double low = job.index[rows[0]], high = low
     cdef Py_ssize_t i, row, below = 0
@@ -117,7 +122,7 @@ cdef void serve_rows(const Job* job, Py_ssize_t* rows, Py_ssize_t n, int depth) 
         serve_rows(job, rows + below, n - below, depth + 1)
 
 
-def series_cumulants(const double[::1] index, double theta, bint stirling, int n_outputs):
+def series_cumulants(const double[::1] index, const double[::1] theta, int form, int n_outputs):
     """Return the log sum of the weights at each index a, then derivatives of it plus theta mu.
 
     The rows are the first `n_outputs` of: the log sum; a, t; aa, at, ta, tt; aaa, aat, att;
@@ -130,8 +135,17 @@ def series_cumulants(const double[::1] index, double theta, bint stirling, int n
     cdef Py_ssize_t[::1] rows = np.arange(index.shape[0], dtype=np.intp)
     cdef Job job
     job.index, job.out, job.n_rows, job.n_outputs = &index[0], &out[0, 0], len(rows), n_outputs
+    job.theta = &theta[0]
+    cdef bint shared = True
+    cdef Py_ssize_t i
     if job.n_rows:
         with nogil:
-            start_series(&job.series, theta, stirling)
-            serve_rows(&job, &rows[0], job.n_rows, 0)
+            for i in range(job.n_rows):
+                shared &= theta[i] == theta[0]
+            start_series(&job.series, form)
+            job.series.theta = theta[0]
+            if shared:
+                serve_rows(&job, &rows[0], job.n_rows, 0)
+            else:
+                sum_each(&job, &rows[0], job.n_rows)
     return result

@@ -23,7 +23,7 @@ cdef struct Nodes:
 
 
 cdef inline double add_node(
-    Nodes* nodes, const Series* series, Term term, double log_width
+    Nodes* nodes, Series* series, Term term, double log_width
 ) noexcept nogil:
     """Append a term, and return its deviance."""
     cdef double drop = deviance(term.count, term.log_count, nodes.index, nodes.mu, series.theta)
@@ -33,24 +33,24 @@ cdef inline double add_node(
     return drop
 
 
-cdef inline double deviance_at(const Nodes* nodes, const Series* series, double y) noexcept nogil:
+cdef inline double deviance_at(const Nodes* nodes, Series* series, double y) noexcept nogil:
     return deviance(y, log(y), nodes.index, nodes.mu, series.theta)
 
 
-cdef void walk_counts(Nodes* nodes, const Series* series) noexcept nogil:
+cdef void walk_counts(Nodes* nodes, Series* series) noexcept nogil:
     """Take whole counts outwards from mu."""
     cdef double start = floor(nodes.mu)
     # Measuring from the lesser of mu's neighbours keeps a tiny variance accurate too.
     cdef double limit = NEGLIGIBLE + max(
-        add_node(nodes, series, whole_term(series, start), 0.0),
-        add_node(nodes, series, whole_term(series, start + 1.0), 0.0),
+        add_node(nodes, series, term_at(series, start), 0.0),
+        add_node(nodes, series, term_at(series, start + 1.0), 0.0),
     )
     cdef int k
     for k in range(2, 2 * LONGEST_WALK):
-        if add_node(nodes, series, whole_term(series, start + k), 0.0) > limit:
+        if add_node(nodes, series, term_at(series, start + k), 0.0) > limit:
             break
     for k in range(1, 2 * LONGEST_WALK):
-        if k > start or add_node(nodes, series, whole_term(series, start - k), 0.0) > limit:
+        if k > start or add_node(nodes, series, term_at(series, start - k), 0.0) > limit:
             break
 
 
@@ -61,7 +61,7 @@ cdef inline double log_share(double y, double side) noexcept nogil:
     return log(0.5 * erfc(side * (0.5 * (HANDOVER_START + HANDOVER_END) - y) / sqrt(8.0)))
 
 
-cdef void walk_grid(Nodes* nodes, const Series* series) noexcept nogil:
+cdef void walk_grid(Nodes* nodes, Series* series) noexcept nogil:
     """Take small counts one by one, and the rest by the trapezoidal rule in log(y).
 
     The weights vary slowly from one count to the next, so by Poisson's summation formula their
@@ -73,7 +73,7 @@ cdef void walk_grid(Nodes* nodes, const Series* series) noexcept nogil:
     cdef int k, direction
     if nodes.mu < HANDOVER_END or deviance_at(nodes, series, HANDOVER_END) < NEGLIGIBLE:
         for k in range(HANDOVER_END + 1):
-            add_node(nodes, series, series.table[k], log_share(k, -1.0))
+            add_node(nodes, series, term_at(series, k), log_share(k, -1.0))
     for direction in range(-1, 2, 2):
         k, drop = min(direction, 0), 0.0
         while drop < NEGLIGIBLE and nodes.size < MOST_NODES:
@@ -129,7 +129,7 @@ cdef void summarize(Nodes* nodes, double* out) noexcept nogil:
     out[12] = yyss - yy * ss - 2.0 * ys * ys
 
 
-cdef void sum_series(const Series* series, double index, double* out) noexcept nogil:
+cdef void sum_series(Series* series, double index, double* out) noexcept nogil:
     """Write the cumulants at one index, or NaN where the distribution is out of range."""
     cdef Nodes nodes
     cdef int k

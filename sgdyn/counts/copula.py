@@ -1,0 +1,166 @@
+"""The Gaussian copula's likelihood: exact for two counts, and pairwise for more."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtri_exp
+
+from sgdyn._base.parallel import Progress
+from sgdyn._base.types import Floats, Integers
+from sgdyn.counts.bracket import consecutive_slices, count_pairs, pair_matrix
+from sgdyn.counts.distribution import Distribution
+from sgdyn.counts.jets import Jet
+from sgdyn.counts.kernels import Kernel
+from sgdyn.counts.likelihood import Likelihood, Point
+from sgdyn.counts.rectangles import box_log_probabilities, rectangle
+
+# The matrix of latent correlations keeps its eigenvalues above one minus this.
+LARGEST_CORRELATION = 0.9999
+_LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
+
+
+def latent_interval(margin: Distribution, counts: Floats) -> tuple[Jet, Jet]:
+    """Return the ends of the interval of a standard normal that gives each count."""
+    mass, beyond, upper = margin.split(counts)
+    far, near = _quantile(beyond), _quantile(beyond.logaddexp(mass))
+    low = (-near).where(upper, far).where(counts > margin.lowest, -np.inf)
+    return low, (-far).where(upper, near)
+
+
+def latent_means(margin: Distribution, counts: Floats) -> Floats:
+    """Return the mean of the latent normal, given each count."""
+    log_mass = margin.logpmf(counts).value + _LOG_ROOT_TWO_PI
+    low, high = (np.exp(-0.5 * end.value**2 - log_mass) for end in latent_interval(margin, counts))
+    return low - high
+
+
+def copula_logpmf(
+    margins: Sequence[Distribution], omega: Floats, counts: Floats, n_jobs: int = 1
+) -> Floats:
+    """Return the log probability of all the counts together."""
+    ends = [latent_interval(margin, y) for margin, y in zip(margins, counts, strict=True)]
+    return _log_box(np.array([[end.value for end in own] for own in ends]), omega, n_jobs)
+
+
+def valid_ranges(omega: Floats, n_counts: int) -> Floats:
+    """Return how far each correlation can go with the others held, shape (pairs, 2)."""
+    precision = np.linalg.inv(pair_matrix(omega, n_counts))
+    j, k = np.triu_indices(n_counts, 1)
+    size = np.sqrt(precision[j, j] * precision[k, k])
+    return omega[:, None] - 1 / (precision[j, k][:, None] + np.outer(size, [1, -1]))
+
+
+@dataclass(frozen=True)
+class CopulaLikelihood(Likelihood):
+    """The sum of the pairs' log-likelihoods, over the number of pairs that each count is in.
+
+    That is the full log-likelihood for two counts, and for any number that are independent. The
+    constraints are the eigenvalues of the latent correlation matrix, in increasing order.
+    """
+
+    @cached_property
+    def pairs(self) -> list[tuple[int, int]]:
+        """The pairs of counts that have a parameter."""
+        return count_pairs(len(self.specifications))
+
+    @property
+    def is_pairwise(self) -> bool:
+        """Whether this is the pairs' likelihood, standing in for the full one."""
+        return len(self.specifications) > 2
+
+    def evaluate(self, x: Floats) -> Point:
+        """Return the weighted log-likelihood, its derivatives and the tightest constraints."""
+        if not (np.abs(x[self.blocks[-1]]) < 1).all():
+            return Point(x, -np.inf, np.full(len(x), np.nan), np.full((len(x), len(x)), np.nan))
+        slack = self._spectrum(x)[0][:-1]
+        return replace(super().evaluate(x), tightest=np.arange(len(slack)), slack=slack)
+
+    def full_row_loglikes(self, x: Floats) -> Floats:
+        """Return each row's log probability, even where the pairs' likelihood is maximised."""
+
+        def on_chunk(chunk: Likelihood) -> Floats:
+            parts = zip(chunk.margins(x, derivatives=False), chunk.sample.counts, strict=True)
+            return np.array([[end.value for end in latent_interval(*part)] for part in parts])
+
+        ends = np.concatenate(self.map_chunks(on_chunk), axis=-1)
+        return _log_box(ends, x[self.blocks[-1]], self.n_jobs)
+
+    def constraints(
+        self, x: Floats, chosen: Integers, multipliers: Floats
+    ) -> tuple[Floats, Floats, Floats]:
+        """Return the values and Jacobian of some constraints, and their weighted Hessian."""
+        slack, vectors = self._spectrum(x)
+        j, k = np.transpose(self.pairs)
+        # How each pair's parameter couples a chosen eigenvector to every other.
+        coupling = vectors[j][:, chosen, None] * vectors[k][:, None]
+        coupling += vectors[k][:, chosen, None] * vectors[j][:, None]
+        coupling /= LARGEST_CORRELATION
+        gaps = slack[chosen, None] - slack
+        bend = np.divide(
+            2 * multipliers[:, None], gaps, np.zeros_like(gaps), where=abs(gaps) > 1e-8
+        )
+        pairs = self.blocks[-1]
+        jacobian, hessian = np.zeros((len(chosen), len(x))), np.zeros((len(x), len(x)))
+        jacobian[:, pairs] = coupling[:, np.arange(len(chosen)), chosen].T
+        hessian[pairs, pairs] = np.einsum("pcm,qcm,cm->pq", coupling, coupling, bend)
+        return slack[chosen], jacobian, hessian
+
+    def _spectrum(self, x: Floats) -> tuple[Floats, Floats]:
+        omega = x[self.blocks[-1]] / LARGEST_CORRELATION
+        return np.linalg.eigh(pair_matrix(omega, len(self.specifications)))
+
+    def _row_terms(
+        self, x: Floats, margins: Sequence[Distribution], mixing: Sequence[Kernel], order: int
+    ) -> tuple[Floats, Floats, Floats]:
+        counts, share = self.sample.counts, 1 / (len(margins) - 1)
+        value, gradient, hessian = self._zero_terms(order)
+        ends = [latent_interval(margin, y) for margin, y in zip(margins, counts, strict=True)]
+        slopes = [np.array([end.gradient for end in own]) for own in ends]
+        blocks = consecutive_slices([margin.width for margin in margins])
+        # Each count's derivatives in its own two ends, summed over its pairs.
+        sums = [Jet.constant(value, 2) for _ in margins]
+        weights = share * self.sample.weights
+        omega = x[self.blocks[-1]]
+        for place, ((j, k), rho) in enumerate(zip(self.pairs, omega, strict=True), blocks[-1].stop):
+            low, high = (np.array([ends[j][side].value, ends[k][side].value]) for side in (0, 1))
+            box = rectangle(low, high, rho, order > 0)
+            value += share * box.value
+            if order == 0:
+                continue
+            gradient[place] = share * box.gradient[4]
+            for count, own in ((j, slice(0, 2)), (k, slice(2, 4))):
+                sums[count].gradient[:] += box.gradient[own]
+                sums[count].hessian[:] += box.hessian[own, own]
+            if order > 1:
+                first = np.einsum("awn,abn->wbn", slopes[j], box.hessian[:2, 2:] * weights)
+                hessian[blocks[j], blocks[k]] = np.einsum("wbn,bvn->wvn", first[:, :2], slopes[k])
+                hessian[blocks[j], place] = first[:, 2]
+                hessian[blocks[k], place] = (slopes[k] * box.hessian[2:4, 4:]).sum(axis=0) * weights
+                hessian[place, place] = box.hessian[4, 4] * weights
+        for total, own_ends, block in zip(sums, ends, blocks, strict=True) if order else ():
+            chained = total.chain(own_ends)
+            gradient[block] = share * chained.gradient
+            if order > 1:
+                hessian[block, block] = chained.hessian * weights
+        return value, gradient, hessian
+
+
+def _quantile(log_p: Jet) -> Jet:
+    """Return the normal quantile of a probability that is given by its logarithm."""
+    # Rounding can put a probability at 1, where the quantile has no derivatives.
+    logs = np.minimum(log_p.value, -1e-17)
+    score = ndtri_exp(logs)
+    finite = np.where(np.isinf(score), 0, score)
+    slope = np.exp(logs + 0.5 * finite**2 + _LOG_ROOT_TWO_PI)
+    return log_p.compose(score, slope, 1 + finite * slope)
+
+
+def _log_box(ends: Floats, omega: Floats, n_jobs: int) -> Floats:
+    """Return log probabilities, given the intervals' ends in shape (counts, 2, rows)."""
+    low, high = np.ascontiguousarray(ends.transpose(1, 0, 2))
+    if len(ends) == 2:
+        return rectangle(low, high, omega[0], False).value
+    with Progress(low.shape[1], "full likelihood", None) as progress:
+        return box_log_probabilities(low, high, pair_matrix(omega, len(ends)), n_jobs, progress)

@@ -1,0 +1,105 @@
+"""The kinds of standard error, and the clusters that the user names."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import csr_array
+
+from sgdyn._base.checks import require_choice, show
+from sgdyn._base.types import Floats, Integers
+from sgdyn.counts.inference import score_variance
+from sgdyn.counts.likelihood import Likelihood
+
+if TYPE_CHECKING:
+    from sgdyn.sarmanov.model import SarmanovCount
+
+COV_TYPES = ("nonrobust", "robust", "HC0", "HC1", "cluster")
+
+
+@dataclass(frozen=True)
+class Covariance:
+    """A kind of standard error.
+
+    Attributes
+    ----------
+    cov_type : str
+    n_clusters : int
+        0 without clusters.
+    codes : ndarray or None
+        The cluster of each row used, until the data are removed.
+    """
+
+    cov_type: str
+    n_clusters: int = 0
+    codes: Integers | None = None
+
+    @classmethod
+    def checked(cls, model: "SarmanovCount", cov_type: str, cov_kwds: Any) -> Self:
+        """Read the options of `fit`."""
+        require_choice("cov_type", cov_type, COV_TYPES)
+        if set(cov_kwds or {}) != ({"groups"} if cov_type == "cluster" else set()):
+            raise ValueError(
+                "cov_type='cluster' needs cov_kwds={'groups': ...}, and nothing else takes "
+                f"cov_kwds; got cov_type={cov_type!r} with the keys {list(cov_kwds or {})}."
+            )
+        if cov_type != "cluster":
+            return cls(cov_type)
+        codes, labels = pd.factorize(_groups_of_rows(model, cov_kwds["groups"]))
+        if (codes < 0).any():
+            row = model._rows.labels[np.argmax(codes < 0)]
+            raise ValueError(f"Row {show(row)} has no cluster. Give it one, or drop the row.")
+        if len(labels) < 2:
+            raise ValueError("Clustered standard errors need at least two clusters; got one.")
+        return cls(cov_type, len(labels), codes)
+
+    def clusters(self, model: "SarmanovCount") -> csr_array | None:
+        """Return the weight that each cluster gives to each of the likelihood's rows."""
+        if not self.n_clusters:
+            return None
+        distinct = np.arange(len(model._likelihood.sample))
+        places = (self.codes, distinct[model._positions])
+        return csr_array((model._rows.weights, places), (self.n_clusters, len(distinct)))
+
+    def score_variance(
+        self, model: "SarmanovCount", likelihood: Likelihood, x: Floats
+    ) -> Floats | None:
+        """Return the middle of the sandwich, with statsmodels' corrections, if there is one."""
+        if self.cov_type == "nonrobust" and not likelihood.is_pairwise:
+            return None
+        factor, left = 1.0, max(model.df_resid, 1)
+        if self.cov_type == "HC1":
+            factor = model.nobs / left
+        elif self.n_clusters:
+            factor = self.n_clusters / (self.n_clusters - 1) * (model.nobs - 1) / left
+        return factor * score_variance(likelihood, x, self.clusters(model))
+
+
+def _groups_of_rows(model: "SarmanovCount", groups: Any) -> pd.Series:
+    """Return the cluster of each row used, by column name, by label or by position."""
+    rows = model._rows
+    if isinstance(groups, str):
+        if model._frame is None or groups not in model._frame:
+            raise ValueError(
+                f"The model has no column {show(groups)}. Pass the groups themselves, one a row."
+            )
+        groups = model._frame[groups]
+    if isinstance(groups, pd.DataFrame) and groups.shape[1] == 1:
+        groups = groups.iloc[:, 0]
+    if np.ndim(groups) != 1:
+        raise ValueError(f"groups must hold one label a row; got shape {np.shape(groups)}.")
+    if isinstance(groups, pd.Series) and model._indexed and not groups.index.equals(rows.index):
+        if groups.index.equals(rows.labels):
+            return groups
+        if not groups.index.is_unique:
+            raise ValueError(
+                "The groups' index has repeated labels and differs from the data's, so the rows "
+                "cannot be matched. Take both from one frame."
+            )
+        return groups.reindex(rows.labels)
+    if len(groups) not in (len(rows.index), len(rows)):
+        raise ValueError(
+            f"groups needs a label for each of {len(rows.index):,} rows; got {len(groups):,}."
+        )
+    return pd.Series(groups)[rows.used] if len(groups) > len(rows) else pd.Series(groups)

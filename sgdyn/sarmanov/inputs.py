@@ -1,0 +1,172 @@
+"""Users' tables, vectors and per-count options, brought to one form."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sgdyn._base.checks import refuse_cells, show, to_floats
+from sgdyn._base.formulas import Context, Terms, columns_used
+from sgdyn._base.types import Flags, Floats
+
+LARGEST_COUNT = 10**9
+
+
+def require_frame(data: Any) -> pd.DataFrame:
+    """Return the data of a formula as a frame."""
+    if isinstance(data, pd.Series):
+        data = data.to_frame().T.infer_objects()
+    elif isinstance(data, dict):
+        data = pd.DataFrame([data] if all(map(np.isscalar, data.values())) else data)
+    if not isinstance(data, pd.DataFrame):
+        raise TypeError(f"Formulas need a pandas DataFrame; got {type(data).__name__}.")
+    return data
+
+
+def has_names(table: Any) -> bool:
+    """Tell whether a table names its columns."""
+    if isinstance(table, pd.DataFrame):
+        return not isinstance(table.columns, pd.RangeIndex)
+    return isinstance(table, pd.Series) and table.name is not None
+
+
+def as_frame(table: Any, prefix: str) -> pd.DataFrame:
+    """Return a table as a frame, numbering the columns after `prefix` if it has no names."""
+    if np.ndim(table) not in (1, 2):
+        raise ValueError(
+            f"Expected a table with one row an observation; got shape {np.shape(table)}."
+        )
+    frame = pd.DataFrame(table, copy=False)
+    if has_names(table):
+        return frame
+    width = frame.shape[1]
+    return frame.set_axis(
+        [f"{prefix}{k + 1}" for k in range(width)] if width > 1 else [prefix], axis=1
+    )
+
+
+def common_index(inputs: Sequence[Any], frames: Sequence[pd.DataFrame]) -> pd.Index:
+    """Return the index of tables that must have the same rows; `frames` are their conversions."""
+    lengths = [len(frame) for frame in frames]
+    if len(set(lengths)) > 1:
+        raise ValueError(
+            f"The counts and designs must have the same rows, but their lengths are {lengths}."
+        )
+    indexes = [table.index for table in inputs if isinstance(table, pd.Series | pd.DataFrame)]
+    for index in indexes[1:]:
+        _require_same_index(indexes[0], index)
+    return indexes[0] if indexes else frames[0].index
+
+
+def per_count(value: Any, n_counts: int, what: str) -> list[Any]:
+    """Return an option's value for each count, given one for all or a list."""
+    if not isinstance(value, list | tuple):
+        return [value] * n_counts
+    if len(value) != n_counts:
+        raise ValueError(
+            f"Give one {what}, or one for each of {n_counts} counts; got {len(value)}."
+        )
+    return list(value)
+
+
+def designs_per_count(exog: Any, n_counts: int) -> list[Any]:
+    """Return each count's design. A list of lists is one design, and a list of arrays several."""
+    if isinstance(exog, list | tuple) and not all(
+        item is None or getattr(item, "ndim", 0) for item in exog
+    ):
+        return [exog] * n_counts
+    return per_count(exog, n_counts, "design")
+
+
+def vectors_per_count(value: Any, n_counts: int, what: str) -> list[Any]:
+    """Return each count's offset or exposure: None, a number, a column's name or a vector."""
+    if isinstance(value, list | tuple):
+        if all(
+            item is not None and not isinstance(item, str) and not np.ndim(item) for item in value
+        ):
+            return [np.asarray(value)] * n_counts
+    elif np.ndim(value) == 2:
+        columns = [column for _, column in value.items()] if hasattr(value, "items") else [*value.T]
+        value = columns if len(columns) > 1 else columns[0]
+    return per_count(value, n_counts, what)
+
+
+def read_vector(value: Any, what: str, index: pd.Index, data: Any, labelled: bool) -> Floats:
+    """Return one number a row, with NaN where it is missing.
+
+    A string names a column of `data`. With `labelled`, a Series must carry `index`.
+    """
+    if isinstance(value, str):
+        if not isinstance(data, pd.DataFrame) or value not in data:
+            raise ValueError(f"The data lack the column {show(value)}, which is the {what}.")
+        value = data[value]
+    elif not np.ndim(value):
+        value = np.full(len(index), value)
+    if np.shape(value) != (len(index),):
+        raise ValueError(
+            f"The {what} needs one value for each of {len(index):,} rows; got shape "
+            f"{np.shape(value)}."
+        )
+    if labelled and isinstance(value, pd.Series):
+        _require_same_index(index, value.index)
+    frame = (
+        pd.DataFrame(value).set_axis(index).set_axis([getattr(value, "name", None) or what], axis=1)
+    )
+    values = to_floats(frame)
+    if what == "exposure":
+        refuse_cells(values <= 0, values, frame, "an exposure must be positive. Drop such rows.")
+    elif what == "freq_weights":
+        problem = "a frequency weight counts rows, so it must be a whole number, 0 or more."
+        refuse_cells((values < 0) | (values % 1 > 0), values, frame, problem)
+    return np.ascontiguousarray(values[:, 0])
+
+
+def read_vectors(
+    values: Sequence[Any], what: str, index: pd.Index, data: Any, labelled: bool
+) -> list[Floats | None]:
+    """Read each count's vector, once for the counts that share it."""
+    distinct = {id(value): value for value in values if value is not None}
+    read = {key: read_vector(value, what, index, data, labelled) for key, value in distinct.items()}
+    return [read.get(id(value)) for value in values]
+
+
+def present(arrays: Sequence[Floats | None], n_rows: int) -> Flags:
+    """Flag the rows in which no array has a missing value."""
+    used = np.ones(n_rows, bool)
+    for array in arrays:
+        if array is not None and (missing := np.isnan(array)).any():
+            used &= ~missing.reshape(n_rows, -1).any(axis=1)
+    return used
+
+
+def keep(arrays: Sequence[Any], used: Flags) -> list[Any]:
+    """Return the flagged rows of each array that is not None, without copying if that is all."""
+    return list(arrays) if used.all() else [own if own is None else own[used] for own in arrays]
+
+
+def read_counts(left: str, data: pd.DataFrame, context: Context) -> pd.DataFrame:
+    """Evaluate the left side of a formula. Counts are numbers whatever their dtype."""
+    columns = data[columns_used(left, data)]
+    numbers = pd.DataFrame(to_floats(columns), columns.index, columns.columns)
+    return Terms.learn(f"0 + {left}", numbers, context)[1]
+
+
+def require_counts(counts: Floats, labels: pd.DataFrame) -> None:
+    """Refuse values that are not counts."""
+    refuse_cells(
+        counts < 0, counts, labels, "a count cannot be negative. Use NaN if it is missing."
+    )
+    refuse_cells(counts != np.rint(counts), counts, labels, "a count must be a whole number.")
+    limit = f"the largest count allowed is {LARGEST_COUNT:,}."
+    refuse_cells(counts > LARGEST_COUNT, counts, labels, limit)
+
+
+def _require_same_index(first: pd.Index, second: pd.Index) -> None:
+    if not second.equals(first):
+        row = int(np.argmax(second.to_numpy(object) != first.to_numpy(object)))
+        raise ValueError(
+            f"The inputs have different indexes: position {row:,} is labelled {show(first[row])} "
+            f"in one and {show(second[row])} in another. Take them from one frame, or align them "
+            "with .loc."
+        )
