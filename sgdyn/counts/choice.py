@@ -15,12 +15,14 @@ from sgdyn.counts.law import CopulaLaw, JointLaw, MarginLaw, SarmanovLaw
 from sgdyn.counts.likelihood import Likelihood
 from sgdyn.counts.sample import Sample
 from sgdyn.counts.specification import Specification
+from sgdyn.counts.waiting import WaitingTime
 
 COPULA = "gaussian_copula"
 # The copula and independent counts have no mixing function.
 KERNELS: dict[str, type[Kernel] | None] = {
     "laplace": Laplace,
     "rank": Rank,
+    "waiting_time": WaitingTime,
     COPULA: None,
     "independent": None,
 }

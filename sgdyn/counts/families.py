@@ -1,6 +1,5 @@
 """The count families. A class is a family, and an instance is its law in a set of rows."""
 
-from abc import abstractmethod
 from typing import ClassVar, Self
 
 import numpy as np
@@ -10,8 +9,8 @@ from sgdyn._native import count_kernels
 from sgdyn.counts.distribution import Distribution
 from sgdyn.counts.jets import Jet
 
-_TWO_VALUES = "The count takes at most two adjacent values at given regressors"
-_TOO_DISPERSED = "The count is more dispersed than this family can be; family='negbin' suits it."
+TWO_VALUES = "The count takes at most two adjacent values at given regressors"
+TOO_DISPERSED = "The count is more dispersed than this family can be; family='negbin' suits it."
 
 
 class Family(Distribution):
@@ -31,6 +30,9 @@ class Family(Distribution):
     scaled_index: ClassVar[bool] = False
     # Whether an exposure multiplies mu. If not, mu is solved for so that it multiplies the mean.
     exposure_scales_mu: ClassVar[bool] = True
+    # Whether the mass falls by exp(index) d^d a count as the dispersion d goes to 0. The likelihood
+    # then nears that limit along a bent ridge.
+    bends_to_geometric: ClassVar[bool] = False
     poisson_dispersion: ClassVar[float] = 1.0
     _form: ClassVar[int]
     # What it means when the dispersion stops at its lower or upper limit.
@@ -52,9 +54,10 @@ class Family(Distribution):
         return 0.0, 1e4 * largest_count
 
     @staticmethod
-    @abstractmethod
     def start_dispersion(counts: Floats, means: Floats, weights: Floats) -> float:
-        """Estimate the dispersion roughly, from a Poisson fit."""
+        """Estimate the dispersion roughly from a Poisson fit, as the mean over the variance."""
+        squares = weights @ (counts - means) ** 2 + 0.1 * weights @ np.minimum(means, 1)
+        return float(weights @ means / squares)
 
     def take(self, rows: slice | Integers) -> Self:
         """Return the law of some rows, without derivatives."""
@@ -135,7 +138,7 @@ class DoublePoisson(Family):
     dispersion_names = ("theta",)
     scaled_index = True
     exposure_scales_mu = False
-    limit_advice = (_TOO_DISPERSED, f"{_TWO_VALUES}, so this is in effect a logit.")
+    limit_advice = (TOO_DISPERSED, f"{TWO_VALUES}, so this is in effect a logit.")
     _form = count_kernels.EFRON
     # The rows of `series_cumulants` that make up the jets of the log sum, mean and variance.
     _JET_ROWS = ([0, 1, 2, 3, 4, 5, 6], [1, 3, 4, 7, 8, 8, 9], [3, 7, 8, 10, 11, 11, 12])
@@ -148,15 +151,6 @@ class DoublePoisson(Family):
     def dispersion_limits(largest_count: float) -> tuple[float, float]:
         """Return limits beyond which the distribution no longer changes."""
         return 1e-8, 100.0 * largest_count
-
-    @staticmethod
-    def start_dispersion(counts: Floats, means: Floats, weights: Floats) -> float:
-        """Match the variance, which is near mu / theta."""
-        return float(
-            weights
-            @ means
-            / (weights @ (counts - means) ** 2 + 0.1 * weights @ np.minimum(means, 1))
-        )
 
     def logpmf(self, counts: Floats) -> Jet:
         """Return the log mass at one count a row."""
@@ -199,6 +193,7 @@ class StirlingDoublePoisson(DoublePoisson):
     """The double Poisson with Gamma(theta y + 1) in place of Stirling's formula for it."""
 
     name = "double_poisson_stirling"
+    bends_to_geometric = True
     _form = count_kernels.STIRLING
 
     @staticmethod
@@ -216,15 +211,3 @@ class ConwayMaxwellPoisson(DoublePoisson):
     name = "com_poisson"
     dispersion_names = ("nu",)
     _form = count_kernels.CONWAY
-
-
-FAMILIES: dict[str, type[Family]] = {
-    family.name: family
-    for family in (
-        DoublePoisson,
-        StirlingDoublePoisson,
-        ConwayMaxwellPoisson,
-        Poisson,
-        NegativeBinomial,
-    )
-}

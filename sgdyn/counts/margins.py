@@ -16,6 +16,7 @@ _PILOT_SHARE = 1 / 16
 _LEAST_PILOT_ROWS = 8192
 _START_ITERATIONS = 50
 _ROUGH_TOLERANCE = 1e-3
+_ROUGH_ITERATIONS = 20
 _TWO_POINT_EXCESS = 0.1  # about twice the expected number of rows that take a third value
 # On a slope towards infinity Newton's method ends with almost no information about some row's
 # index, yet with steps that still move it by about 1, unless rounding has swallowed those too.
@@ -73,11 +74,12 @@ def fit_margin(
     point = _first_point(likelihood, limits, start)
     iterations = 0
     # The way to an infinite dispersion is slow, so look for it before converging as well as after.
-    for tolerance in (_ROUGH_TOLERANCE, None):
-        solution = Newton(likelihood, limits).maximize(point, maxiter - iterations, tolerance)
+    for tolerance, most in ((_ROUGH_TOLERANCE, _ROUGH_ITERATIONS), (None, maxiter)):
+        allowed = min(most, maxiter - iterations)
+        solution = Newton(likelihood, limits).maximize(point, allowed, tolerance)
         point, iterations = solution.point, iterations + solution.iterations
         if capped := _fit_at_cap(likelihood, limits, point, maxiter):
-            solution, limits[0, -1] = capped, limits[1, -1]
+            solution, limits[:, -1] = capped, capped.x[-1]
             break
     solution.iterations = iterations
     _refuse_separation(likelihood, solution.point, "mean")
@@ -232,12 +234,33 @@ def _start_poisson(likelihood: Likelihood, refine: bool) -> Floats:
 def _fit_at_cap(
     likelihood: Likelihood, limits: Floats, point: Point, maxiter: int
 ) -> Solution | None:
-    """Return the fit with the dispersion at its upper limit, if that is no worse than `point`.
-
-    It is tried only if every row's mass has gathered on two adjacent counts.
-    """
-    if not likelihood.specifications[0].scaled or point.x[-1] <= 1:
+    """Return the fit with the dispersion at one of its limits, if that is no worse than `point`."""
+    if not (likelihood.specifications[0].scaled and point.is_finite):
         return None
+    side = int(point.x[-1] > 1)
+    start = (_start_at_ceiling if side else _start_at_floor)(likelihood, point, limits[side, -1])
+    held = limits.copy()
+    held[:, -1] = limits[side, -1]
+    solution = None if start is None else _maximize_from(likelihood, held, [start], maxiter)
+    if not (solution and solution.converged and solution.point.loglike > point.loglike - 1e-8):
+        return None
+    # At the floor the slope must not lead away, as it does if `point` is merely unfinished.
+    return solution if side or solution.point.gradient[-1] < _ROUGH_TOLERANCE else None
+
+
+def _start_at_floor(likelihood: Likelihood, point: Point, floor: float) -> Floats | None:
+    """Follow a bent ridge down to the least dispersion, if the fit is near the geometric."""
+    sample, dispersion = likelihood.sample, point.x[-1]
+    mean = np.average(sample.counts[0], weights=sample.weights)
+    if not likelihood.specifications[0].family.bends_to_geometric or dispersion * (1 + mean) > 0.5:
+        return None
+    # The geometric with the data's mean is safe in every row, and the rest is concave.
+    ratio = np.log(mean / (1 + mean)) - floor * np.log(floor)
+    return np.append(_constant(sample.regressors[0]["mean"], ratio), floor)
+
+
+def _start_at_ceiling(likelihood: Likelihood, point: Point, cap: float) -> Floats | None:
+    """Follow the ridge up to the cap, if every row's mass has gathered on two adjacent counts."""
 
     def excess_variance(chunk: Likelihood) -> float:
         (margin,) = chunk.margins(point.x, derivatives=False)
@@ -251,15 +274,7 @@ def _fit_at_cap(
         return None
     root = inverse_root(-point.hessian, np.empty((0, len(point.x))))
     ridge = root @ root[-1]
-    held = limits.copy()
-    held[0, -1] = cap = limits[1, -1]
-    start = likelihood.evaluate(np.clip(point.x + ridge / ridge[-1] * (cap - point.x[-1]), *held))
-    if not start.is_finite:
-        return None
-    solution = Newton(likelihood, held).maximize(start, maxiter)
-    return (
-        solution if solution.converged and solution.point.loglike > point.loglike - 1e-8 else None
-    )
+    return point.x + ridge / ridge[-1] * (cap - point.x[-1])
 
 
 def _refuse_flat_dispersion(likelihood: Likelihood, solution: Solution) -> None:

@@ -69,25 +69,26 @@ class Truncated(Modified):
     lowest = 1
 
     @cached_property
-    def _zero_and_rest(self) -> tuple[Jet, Jet]:
+    def zero_and_rest(self) -> tuple[Jet, Jet]:
+        """The base's log chance of a zero, and of any other count."""
         zero, beyond, upper = self.base.split(np.zeros(len(self)))
         return zero, beyond.where(upper, zero.complement())
 
     def take(self, rows: slice | Integers) -> Self:
         """Return the law of some rows, without derivatives."""
         taken = type(self)(self.base.take(rows))
-        if "_zero_and_rest" in vars(self):
-            zero, rest = (Jet(jet.data[:1, rows], 0) for jet in self._zero_and_rest)
-            taken._zero_and_rest = zero, rest
+        if "zero_and_rest" in vars(self):
+            zero, rest = (Jet(jet.data[:1, rows], 0) for jet in self.zero_and_rest)
+            taken.zero_and_rest = zero, rest
         return taken
 
     def logpmf(self, counts: Floats) -> Jet:
         """Return the log mass at one count a row."""
-        return (self.base.logpmf(counts) - self._zero_and_rest[1]).where(counts > 0, -np.inf)
+        return (self.base.logpmf(counts) - self.zero_and_rest[1]).where(counts > 0, -np.inf)
 
     def split(self, counts: Floats) -> tuple[Jet, Jet, Flags]:
         """Return the log mass at each count and strictly beyond it, and if beyond is above."""
-        zero, rest = self._zero_and_rest
+        zero, rest = self.zero_and_rest
         mass, beyond, upper = self.base.split(counts)
         below = beyond.where(~upper & (counts > 1), 0.0)
         below = (below + (zero - below).complement()).where(counts > 1, -np.inf)
@@ -96,7 +97,7 @@ class Truncated(Modified):
     def log_laplace(self, rate: float) -> Jet:
         """Return log E exp(-rate y)."""
         # Where nearly all of the base's mass is at zero the difference cancels, and y is 1.
-        rest = self._zero_and_rest[1]
+        rest = self.zero_and_rest[1]
         transform = self.base.log_laplace(rate) + self._log_positive(rate) - rest
         return transform.where(rest.value > -18, -rate)
 
@@ -106,13 +107,13 @@ class Truncated(Modified):
 
     def variance(self) -> Jet:
         """Return the exact variance."""
-        zero, rest = self._zero_and_rest
+        zero, rest = self.zero_and_rest
         scaled, mean = self.base.variance() * (-rest).exp(), self.mean()
         return scaled - mean * mean * zero.exp()
 
     def _log_positive(self, rate: float) -> Jet:
         """Return the base's log chance of a positive count, after weighting by exp(-rate y)."""
-        zero, rest = self._zero_and_rest
+        zero, rest = self.zero_and_rest
         return (zero - self.base.log_laplace(rate)).complement() if rate else rest
 
 

@@ -8,9 +8,29 @@ import numpy as np
 from sgdyn._base.types import Floats
 from sgdyn.counts.bracket import consecutive_slices
 from sgdyn.counts.distribution import Distribution
-from sgdyn.counts.families import Family
+from sgdyn.counts.families import (
+    ConwayMaxwellPoisson,
+    DoublePoisson,
+    Family,
+    NegativeBinomial,
+    Poisson,
+    StirlingDoublePoisson,
+)
+from sgdyn.counts.gamma_count import GammaCount
 from sgdyn.counts.jets import Jet
 from sgdyn.counts.modified import Inflated, Linked, Truncated
+
+FAMILIES: dict[str, type[Family]] = {
+    family.name: family
+    for family in (
+        DoublePoisson,
+        StirlingDoublePoisson,
+        ConwayMaxwellPoisson,
+        GammaCount,
+        Poisson,
+        NegativeBinomial,
+    )
+}
 
 # Under "mean", "dispersion" and "inflation" a design of shape (regressors, rows), and under
 # "offset" and "exposure" one value a row. Only "mean" is always there.

@@ -12,10 +12,9 @@ from sgdyn._base.types import Floats
 from sgdyn.counts.bracket import consecutive_slices, count_pairs
 from sgdyn.counts.choice import KERNELS, joint_law
 from sgdyn.counts.distribution import Distribution
-from sgdyn.counts.families import FAMILIES
 from sgdyn.counts.jets import Jet
 from sgdyn.counts.law import JointLaw
-from sgdyn.counts.specification import Specification
+from sgdyn.counts.specification import FAMILIES, Specification
 from sgdyn.sarmanov.inputs import per_count
 from sgdyn.sarmanov.layout import Layout
 from sgdyn.sarmanov.rows import PredictorBlock, Rows
@@ -46,6 +45,10 @@ class Options:
         kernel = kernel if n_counts > 1 else "independent"
         if dependence == "rho" and kernel not in ("laplace", "independent"):
             raise ValueError(f"dependence='rho' needs kernel='laplace'; got kernel={kernel!r}.")
+        if kernel == "waiting_time" and set(families) != {"gamma_count"}:
+            raise ValueError(
+                f"kernel='waiting_time' needs family='gamma_count' for every count; got {family!r}."
+            )
         return cls(families, list(map(bool, truncated)), kernel, dependence)
 
 

@@ -4,12 +4,21 @@ import numpy as np
 from scipy import optimize, stats
 from scipy.special import expit, gammainc, gammaincc, gammaln, ndtri, softmax, xlogy
 
-FAMILIES = ["double_poisson", "double_poisson_stirling", "poisson", "negbin", "com_poisson"]
+FAMILIES = [
+    "double_poisson",
+    "double_poisson_stirling",
+    "poisson",
+    "negbin",
+    "com_poisson",
+    "gamma_count",
+]
 SUPPORT = np.arange(150.0)
 
 
 def kernels(family):
-    return ["laplace", "rank", "gaussian_copula", "independent"]
+    return ["laplace", "rank", "gaussian_copula", "independent"] + ["waiting_time"] * (
+        family == "gamma_count"
+    )
 
 
 def zero_options(zeros, design):
@@ -103,10 +112,10 @@ def unpack(model, params, with_arrivals=False):
 
 
 def waiting_time(mu, shape):
-    """Return the waiting-time psi on SUPPORT as printed, which is accurate near the mean only."""
+    """Return the waiting-time psi on SUPPORT, as printed."""
     s, b = shape[:, None] * np.arange(len(SUPPORT) + 1.0), (shape * mu)[:, None]
     h = (b / (b + 1)) ** s * (gammainc(s, b + 1) - gammainc(s, b))
-    return -np.diff(h) / np.maximum(mass("gamma_count", mu, shape), 1e-300)
+    return -np.diff(h) / np.maximum(mass("gamma_count", mu, shape), 1e-290)
 
 
 def psi_tables(model, params):

@@ -11,11 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sgdyn import SarmanovCount
 from sgdyn._native.cpu import supported_levels
 from sgdyn.counts.estimate import estimate
-from sgdyn.counts.families import FAMILIES
 from sgdyn.counts.kernels import Laplace
 from sgdyn.counts.likelihood import Likelihood
 from sgdyn.counts.sample import Sample
-from sgdyn.counts.specification import Specification
+from sgdyn.counts.specification import FAMILIES, Specification
 
 MIXES = [
     *([family] for family in reference.FAMILIES),

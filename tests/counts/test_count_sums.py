@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 from sgdyn._native.cpu import supported_levels
 from sgdyn.counts import families
-from sgdyn.counts.families import FAMILIES
+from sgdyn.counts.specification import FAMILIES
 
 MUS = [1e-6, 0.03, 0.3, 3.7, 41.5, 600.0, 1e4]
 THETAS = [0.01, 0.13, 0.5, 1.0, 7.0, 100.0]
