@@ -42,7 +42,11 @@ modules = {
     '-fno-loop-unroll-and-jam',
   ),
   # A loop vectorises only if all that it calls is inlined.
-  'tail_kernels': cc.get_supported_arguments('-finline-limit=2000'),
+  'tail_kernels': cc.get_supported_arguments(
+    '--param=max-inline-insns-single=1000',
+    '--param=inline-unit-growth=400',
+    '--param=large-function-growth=1000',
+  ),
 }
 
 foreach name, module_args : modules

@@ -1,5 +1,6 @@
 """The incomplete gamma functions and the gamma-count law against mpmath and closed forms."""
 
+from functools import cache
 from itertools import product
 
 import mpmath as mp
@@ -112,6 +113,36 @@ def test_mass_matches_mpmath_over_its_range(mu, shape):
     near = np.round(mu + np.sqrt(mu / shape) * np.array([-6, -1, 0, 2, 10]))
     for count in {0, 1, 5, *near[near > 0]}:
         assert_mass_matches(int(count), mu, shape)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mu", "shape", "rate"), [(0.3, 0.1, 0), (2.0, 0.05, 1), (4.5, 30.0, 2), (60.0, 1.7, 1)]
+)
+def test_cumulants_match_mpmath(mu, shape, rate):
+    @cache
+    def cumulants(log_mu, a):
+        center = mu * np.exp(-rate / shape)
+        counts = range(int(center + 12 * np.sqrt(center / shape) + 30 / shape + 5))
+        terms = [exact_mass(y, log_mu, a) * mp.exp(-rate * y) for y in counts]
+        total, first, second = (mp.fdot(terms, [y**k for y in counts]) for k in range(3))
+        return mp.log(total), first / total, second / total - (first / total) ** 2
+
+    for k, jet in enumerate(gamma_count_cumulants(np.log(mu), shape, rate, True)):
+        expected = exact_jet(lambda *at, k=k: cumulants(*at)[k], np.log(mu), shape)
+        assert_allclose(jet.value, expected[0], 1e-13, 1e-16)
+        assert_allclose(jet.data[1:, 0], expected[1:], 1e-10, 1e-12)
+
+
+def test_mass_of_many_rows_matches_scipy():
+    rng = np.random.default_rng(0)
+    counts, mu = rng.integers(0, 80, 500), rng.uniform(20, 60, 500)
+    for shape in (0.4, rng.choice([0.2, 0.4], 500)):
+        s, x = shape * counts, shape * mu
+        expected = special.gammaincc(s + shape, x) - special.gammaincc(s, x)
+        found = gamma_count_logpmf(counts, np.log(mu), shape, False).value
+        assert_allclose(np.exp(found), expected, 1e-11, 1e-15)
+    assert np.isnan(gamma_count_logpmf([-1, np.nan, 1], 0.0, [1, 1, -1e9], False).value).all()
 
 
 @pytest.mark.parametrize("rate", [0, 1, 3])

@@ -163,10 +163,10 @@ def test_box_matches_scipy():
 
 def test_boxes_do_not_depend_on_threads():
     lower, upper = random_ends(np.random.default_rng(3), (3, 700), 1)
-    upper[0, 5] = lower[0, 5]
+    upper[0, 5], lower[1, 9] = lower[0, 5], np.nan
     correlation = factor_correlation(np.full(3, 0.6))
     one, two = (box_log_probabilities(lower, upper, correlation, n, Progress()) for n in (1, 2))
     assert_array_equal(one, two)
-    assert_array_equal(np.flatnonzero(~np.isfinite(one)), [5])
+    assert_array_equal(one[~np.isfinite(one)], [-INF, np.nan])
     with pytest.raises(ValueError, match="positive definite"):
         box_log_probabilities(lower, upper, 2 - np.eye(3), 1, Progress())

@@ -1,5 +1,8 @@
 # The gamma-count mass function and its cumulants, as jets in log(mu) and the shape a.
 
+cdef enum:
+    KEPT_PEAKS = 64
+
 cdef double RENEWAL_DEPTH = 50.0  # the closed forms serve once their error is exp(-this)
 cdef double SMALLEST_SHAPE = 1e-8  # the longest run of counts bounds the cost down to here
 cdef double[3] THIN_NODES = [0.5 - sqrt(0.15), 0.5, 0.5 + sqrt(0.15)]
@@ -12,6 +15,9 @@ cdef struct GammaCount:
     double count
     bint upper
     Jet[2] tails
+    # Rows with one shape meet the same few s again and again.
+    double[KEPT_PEAKS] peak_shapes
+    Curve[KEPT_PEAKS] peaks
 
 # Sums over the counts other than `center`, of (count - center)^k times the mass over its mass.
 cdef struct CountSums:
@@ -21,14 +27,23 @@ cdef struct CountSums:
     Jet[3] powers
 
 
+cdef inline void forget_peaks(GammaCount* law) noexcept nogil:
+    cdef int slot
+    for slot in range(KEPT_PEAKS):
+        law.peak_shapes[slot] = NAN
+
+
 cdef inline void start_law(GammaCount* law, double log_mu, double shape) noexcept nogil:
     law.shape, law.x, law.count, law.upper = shape, shape * exp(log_mu), NAN, False
 
 
-cdef inline Jet log_arrival_tail(const GammaCount* law, double n, bint upper) noexcept nogil:
+cdef inline Jet log_arrival_tail(GammaCount* law, double n, bint upper) noexcept nogil:
     """The log chance that arrival n comes in time, or with `upper` that it does not."""
     cdef double s = law.shape * n, inverse = 1.0 / law.shape
-    cdef Jet tail = log_tail(s, law.x, upper)
+    cdef int slot = <int>n if 0.0 <= n < KEPT_PEAKS else 0
+    if law.peak_shapes[slot] != s:
+        law.peak_shapes[slot], law.peaks[slot] = s, shape_peak(s)
+    cdef Jet tail = log_tail(s, law.x, upper, law.peaks[slot])
     cdef double by_log_shape = n * tail.by_log_shape + inverse * tail.by_log_log
     return Jet(
         # The rounding of a large s would show in the difference between neighbours.
@@ -44,6 +59,8 @@ cdef inline Jet log_arrival_tail(const GammaCount* law, double n, bint upper) no
 
 cdef Jet log_mass(GammaCount* law, double count) noexcept nogil:
     """The log mass, which is smooth between the counts too."""
+    if count < 0.0:
+        return undefined()
     if count == 0.0:
         return log_arrival_tail(law, 1.0, True)
     cdef bint upper = upper_is_smaller(law.shape * (count + 0.5), law.x)
@@ -60,13 +77,14 @@ cdef Jet log_mass(GammaCount* law, double count) noexcept nogil:
 
     cdef Jet inner, larger = following if upper else this
     cdef Jet log_ratio = add(this if upper else following, -1.0, larger)
-    cdef double share = -expm1(log_ratio.value)
+    cdef double s, share = -expm1(log_ratio.value)
     cdef int k
     if share < 0.01:
         # The tails nearly cancel, so integrate the slope between them.
         share = 0.0
         for k in range(3):
-            inner = log_tail(law.shape * (count + THIN_NODES[k]), law.x, upper)
+            s = law.shape * (count + THIN_NODES[k])
+            inner = log_tail(s, law.x, upper, shape_peak(s))
             share += (
                 law.shape * THIN_WEIGHTS[k] * fabs(inner.by_shape) * exp(inner.value - larger.value)
             )
@@ -175,6 +193,7 @@ def gamma_count_jets(
     result = np.empty((7 if derivatives else 1, n))
     cdef double[:, ::1] out = result
     cdef GammaCount law
+    forget_peaks(&law)
     with nogil:
         for i in range(n):
             start_law(&law, log_mu[i], shape[i])
@@ -193,6 +212,7 @@ def gamma_count_cumulant_jets(
     cdef Jet[3] cumulants
     cdef double a, center, damping
     cdef int k
+    forget_peaks(&law)
     with nogil:
         for i in range(n):
             a = shape[i]

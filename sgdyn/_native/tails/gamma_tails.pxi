@@ -12,10 +12,19 @@ cdef struct Moments:
     double growth  # of expm1(u)
 
 
-cdef inline Curve log_poisson(double s, double x) noexcept nogil:
+cdef inline double raise_shape(double s) noexcept nogil:
+    """Keep away from 0, where the derivatives of `log_peak` are singular."""
+    return s + 1.0 if s < 1.0 else s
+
+
+cdef inline Curve shape_peak(double s) noexcept nogil:
+    """What a tail needs of s alone, and so what rows can share."""
+    return log_peak(raise_shape(s) if s >= 0.0 else NAN)
+
+
+cdef inline Curve log_poisson(double s, double x, Curve peak) noexcept nogil:
     """log(x^s exp(-x) / s!) and its derivatives in s."""
-    # Those of `log_peak` are singular at 0.
-    cdef double raised = s + 1.0 if s < 1.0 else s
+    cdef double raised = raise_shape(s)
     cdef double gap = raised - x
     cdef double v = gap / (raised + x), log_ratio, deviance, excess
     if atanh_series_holds(v):
@@ -24,7 +33,6 @@ cdef inline Curve log_poisson(double s, double x) noexcept nogil:
     else:
         log_ratio = log(raised / x)
         deviance = raised * log_ratio - gap
-    cdef Curve peak = log_peak(raised)
     cdef double inverse = 1.0 / raised
     if s < 1.0:
         return Curve(
@@ -81,10 +89,9 @@ cdef inline void add_panel(
 
 
 cdef inline Jet log_integral(
-    double s, double x, Moments moments, double by_log_times_mass
+    Curve poisson, double x, Moments moments, double by_log_times_mass
 ) noexcept nogil:
     """The log of the Poisson term times the moments' mass."""
-    cdef Curve poisson = log_poisson(s, x)
     cdef double inverse = 1.0 / moments.mass
     cdef double mean = moments.first * inverse, by_log = by_log_times_mass * inverse
     return Jet(
@@ -97,7 +104,7 @@ cdef inline Jet log_integral(
     )
 
 
-cdef Jet log_tail_over_shape(double s, double x, bint upper) noexcept nogil:
+cdef Jet log_tail_over_shape(double s, double x, bint upper, Curve poisson) noexcept nogil:
     """log(Q / s) or log(P / s) by quadrature, for the tail that holds no peak."""
     cdef Moments moments = Moments(0.0, 0.0, 0.0, 0.0)
     cdef double start = -log(x) if x < 1.0 else 0.0, length = 8.0
@@ -107,10 +114,10 @@ cdef Jet log_tail_over_shape(double s, double x, bint upper) noexcept nogil:
         add_panel(&moments, s, x, max(start - length, 0.0), start)
         start -= length
         length *= 4.0
-    return log_integral(s, x, moments, -1.0 if upper else 1.0)
+    return log_integral(poisson, x, moments, -1.0 if upper else 1.0)
 
 
-cdef Jet log_lower_series(double s, double x) noexcept nogil:
+cdef Jet log_lower_series(double s, double x, Curve poisson) noexcept nogil:
     """log P from the sum of x^n / ((s + 1) ... (s + n)), whose terms must soon fall."""
     cdef Moments moments = Moments(1.0, 0.0, 0.0, 0.0)
     cdef double term = 1.0, n = 0.0, harmonic = 0.0, squares = 0.0, inverse
@@ -124,7 +131,7 @@ cdef Jet log_lower_series(double s, double x) noexcept nogil:
         moments.mass += term
         moments.first -= term * harmonic
         moments.second += term * (harmonic * harmonic + squares)
-    cdef Jet tail = log_integral(s, x, moments, s)
+    cdef Jet tail = log_integral(poisson, x, moments, s)
     tail.by_log_shape += 1.0 / moments.mass
     return tail
 
@@ -134,20 +141,21 @@ cdef inline bint upper_is_smaller(double s, double x) noexcept nogil:
     return s <= x if x >= 1.0 else s * (1.0 - vlog(x)) < 0.25
 
 
-cdef Jet log_tail(double s, double x, bint upper) noexcept nogil:
+cdef Jet log_tail(double s, double x, bint upper, Curve peak) noexcept nogil:
     if not (0.0 <= s < INFINITY and 0.0 < x < INFINITY):
         return undefined()
     if upper and s == 0.0:
         return constant(-INFINITY)
     cdef bint smaller = upper_is_smaller(s, x)
+    cdef Curve poisson = log_poisson(s, x, peak)
     cdef Jet tail, shape = Jet(s, 0.0, 1.0, 0.0, 0.0, 0.0)
     if not smaller and (x < 16.0 or x < 0.25 * s):
-        tail = log_lower_series(s, x)
+        tail = log_lower_series(s, x, poisson)
         if not upper:
             return tail
         tail = exponential(tail)
     else:
-        tail = log_tail_over_shape(s, x, smaller)
+        tail = log_tail_over_shape(s, x, smaller, poisson)
         if upper == smaller:
             return add(tail, 1.0, compose(shape, log(s), 1.0 / s, -1.0 / (s * s)))
         tail = multiply(shape, exponential(tail))
@@ -164,7 +172,7 @@ def gamma_tail_jets(
     cdef Jet tail
     with nogil:
         for i in range(n):
-            tail = log_tail(s[i], x[i], upper[i])
+            tail = log_tail(s[i], x[i], upper[i], shape_peak(s[i]))
             # The same layout, for s and then x.
             tail = Jet(
                 tail.value,
