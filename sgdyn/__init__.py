@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from sgdyn import datasets
+from sgdyn import datasets, distributions
 from sgdyn._base.comparison import compare
 from sgdyn._base.saving import load
 from sgdyn._base.versions import show_versions
@@ -18,6 +18,7 @@ __all__ = [
     "StrategicGroupHMM",
     "compare",
     "datasets",
+    "distributions",
     "load",
     "select_groups",
     "show_versions",

@@ -103,7 +103,15 @@ def test_simulated_banks_have_the_three_described_groups():
 def test_the_replication_command(tmp_path, capsys):
     main(["--output", str(tmp_path / "out")])
     printed = capsys.readouterr()
-    for text in ["-1986.926", "-1968.211", "General Motors", "SIMULATED", str(tmp_path / "out")]:
+    for text in [
+        "-1972.027",
+        "-1942.036",
+        "tau 0.2928",
+        "sits on its bound",
+        "General Motors",
+        "SIMULATED",
+        str(tmp_path / "out"),
+    ]:
         assert text in printed.out
     assert "NOT MIXED" not in printed.out
     assert "[3/3" in printed.err

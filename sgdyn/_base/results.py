@@ -148,7 +148,7 @@ class Results(GenericLikelihoodModelResults):
     def _repr_html_(self) -> str:
         return self.summary().as_html()
 
-    bootstrap = get_nlfun = get_prediction = initialize = unsupported
+    bootstrap = get_nlfun = initialize = unsupported
     t_test_pairwise = wald_test_terms = unsupported
 
     def save(self, fname: saving.File, remove_data: bool = False) -> None:

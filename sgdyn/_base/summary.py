@@ -121,6 +121,17 @@ class Table(table.SimpleTable):
         return "\n".join([r"\begin{center}", *lines, r"\end{center}"] if center else lines)
 
 
+def wrapped_table(rows: Sequence[Sequence[str]], header: Sequence[str], title: str) -> Table:
+    """Build a table, carrying a label that would make it too wide over to further lines."""
+    columns = list(zip(header, *rows, strict=True))[1:]
+    room = max(WIDTH - sum(max(map(len, column)) + 1 for column in columns), 8)
+    lines = []
+    for label, *cells in rows:
+        first, *rest = textwrap.wrap(label, room, subsequent_indent=" ") or [""]
+        lines += [[first, *cells], *([part, *[""] * len(cells)] for part in rest)]
+    return Table(lines, header, textwrap.shorten(title, WIDTH, placeholder="..."))
+
+
 def facts_table(title: str, facts: dict[str, str]) -> Table:
     """Lay labelled facts out in two columns, or in one where two would not fit a terminal."""
     pairs = [[f"{label}:", value] for label, value in facts.items()]

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sgdyn._base.checks import require_alpha, require_integer, show, to_floats
+from sgdyn._base.model import unsupported
 from sgdyn._base.summary import Summary
 from sgdyn._base.types import Floats, Integers, Seed
 from sgdyn.hmm import newdata, outcomes, plots, residuals, summary, switching
@@ -24,6 +25,7 @@ class GroupResults(GroupEstimates):
 
     _LASTING: ClassVar[tuple[str, ...]] = ("llf", "_sizes", "_autocorrelation")
 
+    get_prediction = unsupported
     plot_profiles = plots.plot_profiles
     plot_transitions = plots.plot_transitions
     plot_membership = plots.plot_membership

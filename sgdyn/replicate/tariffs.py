@@ -1,16 +1,28 @@
 """The tariff study: how many plans two cellular duopolists offer."""
 
-from sgdyn._base.summary import Summary, Table, number
+from typing import Any
+
+import pandas as pd
+from scipy.stats import kendalltau
+
+from sgdyn._base.summary import Summary, Table
 from sgdyn.datasets import tariffs
 from sgdyn.replicate.report import Report
 from sgdyn.sarmanov.model import SarmanovCount
 from sgdyn.sarmanov.results import SarmanovResults
 
 _FORMULAS = ["incumbent ~ year92", "entrant ~ year92"]
+_PERIODS = {0: "1984-88", 1: "1992"}
+# The source estimates the Stirling form, and holds the correlation the same in every market.
+_MODELS: dict[str, dict[str, Any]] = {
+    "independent": {"family": "double_poisson_stirling", "kernel": "independent"},
+    "Sarmanov": {"family": "double_poisson_stirling", "kernel": "laplace", "dependence": "rho"},
+    "full range": {"family": "double_poisson_stirling", "kernel": "gaussian_copula"},
+}
 
 
 def study(report: Report, seed: int) -> None:
-    """Fit independent and Sarmanov double Poisson models to the 592 markets."""
+    """Fit independent, Sarmanov and copula double Poisson models to the 592 markets."""
     report.begin(
         "Tariff plans of US cellular duopolists",
         "The numbers of tariff plans that the incumbent and the entrant offered in 592 markets, "
@@ -18,22 +30,67 @@ def study(report: Report, seed: int) -> None:
         "are not public, so its coefficients cannot be reproduced number for number.",
     )
     markets = tariffs()
+    report.table("tariffs_cross_tables", _cross_tables(markets))
     report.working("fitting the count models")
     fits = {
-        label: SarmanovCount.from_formula(_FORMULAS, markets, kernel=kernel).fit()
-        for label, kernel in [("independent", "independent"), ("Sarmanov", "laplace")]
+        label: SarmanovCount.from_formula(_FORMULAS, markets, **options).fit()
+        for label, options in _MODELS.items()
     }
     report.table("tariffs_comparison", _side_by_side(fits))
-    report.table("tariffs_sarmanov", fits["Sarmanov"].summary())
+    report.table("tariffs_sarmanov", fits["Sarmanov"].summary(), show=False)
+    default = SarmanovCount.from_formula(_FORMULAS, markets).fit()
+    report.table("tariffs_default", default.summary(title="The same data under sgdyn's defaults"))
+    report.working("drawing")
+    report.plot("tariffs_sarmanov_dependence", fits["Sarmanov"].plot_dependence())
+    report.plot("tariffs_rootogram", default.plot_rootogram())
+    report.plot("tariffs_joint", default.plot_joint())
+
+
+def _cross_tables(markets: pd.DataFrame) -> Summary:
+    tables = []
+    for year92, period in _PERIODS.items():
+        own = markets[markets.year92 == year92]
+        cells = pd.crosstab(own.incumbent, own.entrant, margins=True, margins_name="all")
+        tau = kendalltau(own.incumbent, own.entrant).statistic
+        rows = [[str(plans), *map(str, row)] for plans, row in cells.iterrows()]
+        header = ["incumbent \\ entrant", *map(str, cells.columns)]
+        tables.append(
+            Table(rows, header, f"Markets by plans offered, {period} (Kendall's tau {tau:.4f})")
+        )
+    return Summary(tables)
+
+
+def _column(fit: SarmanovResults) -> dict[str, str]:
+    """Return one model's cells, by row label."""
+    effects, cells = fit.get_margeff(at="mean", dummy=True), {}
+    for count in fit.model.count_names:
+        key, theta = (count, "year92"), f"{count}_theta"
+        cells[f"{count}: effect of 1992"] = (
+            f"{effects.margeff[key]:.3f} ({effects.margeff_se[key]:.3f})"
+        )
+        cells[f"{count}: theta"] = f"{fit.params[theta]:.3f} ({fit.bse[theta]:.3f})"
+    cells["log-likelihood"] = f"{fit.llf:.3f}"
+    if fit.model.kernel != "independent":
+        test = fit.test_independence()
+        cells["rho"] = f"{fit.correlation.iloc[0, 1]:.4f}"
+        cells["highest attainable rho"] = f"{fit.correlation_bounds.upper.iloc[0]:.4f}"
+        cells["LR against independence"] = f"{test.statistic:.2f}"
+        cells["its p-value"] = f"{test.pvalue:.1e}"
+    return cells
 
 
 def _side_by_side(fits: dict[str, SarmanovResults]) -> Summary:
-    def cell(fit: SarmanovResults, name: str) -> str:
-        return f"{number(fit.params[name])} ({number(fit.bse[name])})" if name in fit.params else ""
-
-    names = dict.fromkeys(name for fit in fits.values() for name in fit.params.index)
-    rows = [[name, *(cell(fit, name) for fit in fits.values())] for name in names]
-    rows.append(["correlation", *(number(fit.correlation.iloc[0, 1]) for fit in fits.values())])
-    rows.append(["log-likelihood", *(f"{fit.llf:.3f}" for fit in fits.values())])
-    table = Table(rows, ["", *fits], "Double Poisson regressions, with (standard errors)")
-    return Summary([table], ["A theta above 1 means that a count is underdispersed."])
+    table = pd.DataFrame({label: _column(fit) for label, fit in fits.items()}).fillna("")
+    rows = [[label, *row] for label, row in table.iterrows()]
+    sarmanov, copula = (fits[label].correlation.iloc[0, 1] for label in ("Sarmanov", "full range"))
+    residual = fits["independent"].resid_pearson.corr().iloc[0, 1]
+    notes = [
+        "Effects, at the mean, are changes in the number of plans, with (standard errors). A theta "
+        "above 1 is underdispersion. The first two columns are the source's models: the Stirling "
+        "form of the double Poisson, and the Laplace kernel with one rho for all markets.",
+        f"The Sarmanov estimate, {sarmanov:.3f}, sits on its bound: the Laplace kernel can express "
+        f"no more, although the residuals correlate at {residual:.2f}. It measures that limit, and "
+        "not the firms' dependence. The full-range fit joins the same margins by a Gaussian "
+        f"copula, and finds {copula:.2f}.",
+    ]
+    return Summary([Table(rows, ["", *fits], "Double Poisson regressions")], notes)

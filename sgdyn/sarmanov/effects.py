@@ -1,0 +1,267 @@
+"""Marginal effects on the exact means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr, ndtri
+
+from sgdyn._base.checks import require_alpha, require_choice
+from sgdyn._base.summary import Summary, number, wrapped_table
+from sgdyn._base.types import Floats
+from sgdyn.counts.jets import Jet
+from sgdyn.sarmanov.changes import Columns, Jump, Regressors, Slope, with_columns
+from sgdyn.sarmanov.rows import Rows
+from sgdyn.sarmanov.structure import Structure
+
+if TYPE_CHECKING:
+    from sgdyn.sarmanov.prediction import Predictions
+
+_METHODS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}
+_PLACES = {
+    "overall": "averaged over the rows",
+    "mean": "at the regressors' means",
+    "median": "at the regressors' medians",
+    "zero": "with the regressors at 0",
+    "all": "in each row",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class MarginalEffects:
+    """Marginal effects, with standard errors by the delta method.
+
+    Attributes
+    ----------
+    margeff : Series
+        By regressor, or by (count, regressor). With ``at="all"``, a frame with one row a row.
+    margeff_cov : DataFrame or None
+        None with ``at="all"``.
+    margeff_options : dict
+    """
+
+    margeff: Any
+    margeff_cov: pd.DataFrame | None
+    margeff_options: dict[str, str]
+    _centre: Any
+    _notes: list[str]
+
+    @property
+    def margeff_se(self) -> pd.Series:
+        """Standard errors."""
+        if self.margeff_cov is None:
+            raise ValueError("Effects at='all' have no standard errors; see `margeff`.")
+        return pd.Series(np.sqrt(np.diag(self.margeff_cov)), self.margeff.index)
+
+    @property
+    def tvalues(self) -> pd.Series:
+        """The z statistics, which like the intervals rest on the one-step estimate at a bound."""
+        return self._centre / self.margeff_se
+
+    @property
+    def pvalues(self) -> pd.Series:
+        """Two-sided p-values."""
+        return 2 * ndtr(-self.tvalues.abs())
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return the lower limits in column 0 and the upper in column 1."""
+        require_alpha(alpha)
+        margin = ndtri(1 - alpha / 2) * self.margeff_se
+        return pd.concat([self._centre - margin, self._centre + margin], axis=1, ignore_index=True)
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return the effects, standard errors, z, p-values and limits in one frame."""
+        columns = [self.margeff, self.margeff_se, self.tvalues, self.pvalues, self.conf_int(alpha)]
+        effect = _METHODS[self.margeff_options["method"]]
+        names = [effect, "Std. Err.", "z", "Pr(>|z|)", "Conf. Int. Low", "Conf. Int. Hi."]
+        return pd.concat(columns, axis=1).set_axis(names, axis=1)
+
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """Return a table for each count."""
+        frame, place = self.summary_frame(alpha), _PLACES[self.margeff_options["at"]]
+        header = [
+            "",
+            frame.columns[0],
+            "std err",
+            "z",
+            "P>|z|",
+            f"[{alpha / 2:g}",
+            f"{1 - alpha / 2:g}]",
+        ]
+        parts = frame.groupby(level=0, sort=False) if frame.index.nlevels > 1 else [("", frame)]
+        tables = []
+        for count, part in parts:
+            rows = [
+                [name, number(effect), number(se), f"{z:.3f}", f"{p:.3f}", *map(number, limits)]
+                for name, (effect, se, z, p, *limits) in zip(
+                    part.index.get_level_values(-1), part.to_numpy(), strict=True
+                )
+            ]
+            tables.append(wrapped_table(rows, header, f"Effects on {count or 'the mean'}, {place}"))
+        return Summary(tables, self._notes)
+
+    def __repr__(self) -> str:
+        return repr(self.margeff if self.margeff_cov is None else self.summary())
+
+
+def get_margeff(
+    self: Predictions,
+    at: str = "overall",
+    method: str = "dydx",
+    atexog: Mapping[Any, Any] | None = None,
+    dummy: bool = False,
+    count: bool = False,
+) -> MarginalEffects:
+    """Return each regressor's effect on each count's exact mean.
+
+    An effect runs through the mean, dispersion and inflation formulas together, at the rows' own
+    exposure. A variable that enters several terms, as in ``x + I(x**2) + x:z``, has one effect
+    through all of them.
+
+    Parameters
+    ----------
+    at : {"overall", "mean", "median", "zero", "all"}, default "overall"
+        The average of the rows' effects; the effect at the means or medians of the designs'
+        columns, or at 0; or each row's effect.
+    method : {"dydx", "eyex", "dyex", "eydx"}, default "dydx"
+        "e" marks a logarithm, so "eyex" is the elasticity.
+    atexog : dict, optional
+        Values at which to hold some regressors, by name.
+    dummy : bool, default False
+        For a 0/1 regressor, take the change from 0 to 1; for a category, from the baseline.
+    count : bool, default False
+        For a regressor that is itself a count, take half the change from x - 1 to x + 1.
+
+    Returns
+    -------
+    MarginalEffects
+        With ``margeff``, ``margeff_se``, ``conf_int()``, ``summary()`` and ``summary_frame()``.
+    """
+    require_choice("at", at, _PLACES)
+    require_choice("method", method, _METHODS)
+    if (dummy or count) and method.endswith("ex"):
+        raise ValueError(f"method={method!r} has no meaning for discrete changes.")
+    if not isinstance(atexog, Mapping | None):
+        raise TypeError("atexog must be a dict of values by regressor.")
+    model, params = self.model, self.params.to_numpy()
+    model._require_data()
+    regressors = Regressors(model, atexog or {})
+    place = _Place(model, params, regressors.rows, at, method)
+
+    labels, effects, gradients, discrete = [], [], [], []
+    for position, name in enumerate(model.count_names):
+        jet = place.jet(position, {})
+        for change in regressors.changes(position, dummy, count):
+            gradient = np.zeros(len(params))
+            if isinstance(change, Slope):
+                effect, gradient[model._blocks[position]] = place.slope(position, jet, change)
+            else:
+                effect, gradient[model._blocks[position]] = place.jump(position, change)
+                discrete.append(change.name)
+            labels.append((name, change.name))
+            effects.append(effect if at == "all" else place.weights @ effect)
+            gradients.append(gradient)
+    if not labels:
+        raise ValueError("The model has no regressors, and so no marginal effects.")
+
+    index = pd.MultiIndex.from_tuples(labels, names=["endog", "exog"])
+    index = index if len(model.count_names) > 1 else index.droplevel(0)
+    options, rows = {"at": at, "method": method}, regressors.rows
+    if at == "all":
+        each = np.full((len(rows.index), len(index)), np.nan)
+        each[rows.used] = np.transpose(effects)
+        return MarginalEffects(pd.DataFrame(each, rows.index, index), None, options, None, [])
+    jacobian, shift = np.array(gradients), self.params_one_step.to_numpy() - params
+    notes = [f"Discrete changes: {', '.join(dict.fromkeys(discrete))}."] if discrete else []
+    if shift.any():
+        notes.append("The bound binds, so z, p and the intervals rest on the one-step estimate.")
+    estimates = pd.Series(effects, index)
+    covariance = pd.DataFrame(jacobian @ self._covariance @ jacobian.T, index, index)
+    return MarginalEffects(estimates, covariance, options, estimates + jacobian @ shift, notes)
+
+
+def by_parameter(model: Structure, rows: Rows, position: int, by_predictor: Floats) -> Floats:
+    """Turn derivatives in one count's predictors into derivatives in its parameters, row by row."""
+    parts = zip(model._predictor_blocks(position), by_predictor, strict=True)
+    return np.hstack([rows.design(block.design) * slope[:, None] for block, slope in parts])
+
+
+class _Place:
+    """Where effects are taken: in all the rows, or in one row that stands for them."""
+
+    def __init__(self, model: Structure, params: Floats, rows: Rows, at: str, method: str) -> None:
+        self._model, self._params, self._method = model, params, method
+        self._reduce = reduce = _reducer(at, rows.weights)
+        central = _reducer("mean", rows.weights) if at == "zero" else reduce
+        self._rows = rows
+        if at not in ("overall", "all"):
+            self._rows = replace(
+                rows.take(slice(1)),
+                designs=[np.array([*map(reduce, design.T)]).T for design in rows.designs],
+                offsets=[None if own is None else central(own) for own in rows.offsets],
+                exposures=[None if own is None else central(own) for own in rows.exposures],
+            )
+        self.weights = self._rows.weights / self._rows.weights.sum()
+
+    def _with(self, columns: Columns) -> Rows:
+        return with_columns(self._rows, {at: self._reduce(own) for at, own in columns.items()})
+
+    def jet(self, position: int, columns: Columns) -> Jet:
+        """Return a count's mean, or its logarithm, with some columns replaced."""
+        mean = self._model._mean_jet(self._params, self._with(columns), position)
+        return mean.log() if self._method.startswith("ey") else mean
+
+    def _average(self, rows: Rows, position: int, by_predictor: Floats) -> Floats:
+        parts = zip(
+            self._model._predictor_blocks(position), by_predictor * self.weights, strict=True
+        )
+        return np.concatenate([slope @ rows.design(block.design) for block, slope in parts])
+
+    def slope(self, position: int, jet: Jet, change: Slope) -> tuple[Floats, Floats]:
+        """Return each row's derivative, and the gradient of their average."""
+        scale = self._reduce(change.values) if self._method.endswith("ex") else 1.0
+        first = self._model._blocks[position].start
+        moves, direct = np.zeros(jet.gradient.shape), {}
+        for predictor, block in enumerate(self._model._predictor_blocks(position)):
+            for (design, column), derivative in change.derivatives.items():
+                if design == block.design:
+                    move = self._reduce(derivative) * scale
+                    moves[predictor] += self._params[block.params][column] * move
+                    direct[block.params.start - first + column] = jet.gradient[predictor] * move
+        gradient = self._average(self._rows, position, np.einsum("abn,an->bn", jet.hessian, moves))
+        for parameter, by_row in direct.items():
+            gradient[parameter] += self.weights @ by_row
+        return (jet.gradient * moves).sum(axis=0), gradient
+
+    def jump(self, position: int, change: Jump) -> tuple[Floats, Floats]:
+        """Return each row's discrete change, and the gradient of their average."""
+        values, gradients = [], []
+        for columns in (change.before, change.after):
+            jet = self.jet(position, columns)
+            values.append(jet.value)
+            gradients.append(self._average(self._with(columns), position, jet.gradient))
+        return (values[1] - values[0]) / change.size, (gradients[1] - gradients[0]) / change.size
+
+
+def _reducer(at: str, weights: Floats) -> Callable[[Floats], Floats]:
+    """Return what takes a column to the place of the effects. A constant stays as it is."""
+
+    def reduce(column: Floats) -> Floats:
+        if at in ("overall", "all"):
+            return column
+        if np.ptp(column) <= 1e-8 * abs(column[0]):
+            return column[:1]
+        if at == "median":
+            order = np.argsort(column)
+            cumulative = np.cumsum(weights[order])
+            ends = [
+                np.searchsorted(cumulative, cumulative[-1] / 2, side) for side in ("left", "right")
+            ]
+            return column[order[ends]].mean(keepdims=True)
+        return np.array([np.average(column, weights=weights) if at == "mean" else 0.0])
+
+    return reduce

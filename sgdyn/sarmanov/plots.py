@@ -1,0 +1,267 @@
+"""Plots of a joint count model. Each function becomes a method of the results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.special import chdtri, ndtri
+
+from sgdyn._base.checks import require_choice
+from sgdyn._base.plots import axes, figure, literal
+from sgdyn._base.types import Floats, Seed
+from sgdyn.counts.choice import COPULA
+from sgdyn.counts.law import JointLaw
+from sgdyn.sarmanov.fitted import quantile_scores
+from sgdyn.sarmanov.probabilities import Question
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+    from sgdyn.sarmanov.model import SarmanovCount
+    from sgdyn.sarmanov.prediction import Predictions
+
+_BLUE, _RED = "#0072B2", "#D55E00"
+# Expected frequencies of a larger sample come from this many of its rows.
+_MOST_ROWS = 4000
+_SIMULATED_ROWS = 200_000
+
+
+def _law_and_weights(result: Predictions) -> tuple[JointLaw, Floats]:
+    """Return the law of rows that stand for the sample, and how many rows each stands for."""
+    result.model._require_data()
+    rows = result.model._rows
+    law, weights = result.model._law(result.params, rows), rows.weights
+    if len(rows) <= _MOST_ROWS:
+        return law, weights
+    # Evenly spaced ranks of the fitted means represent the rows far better than a random choice.
+    order = np.argsort(sum(np.log(margin.mean() + 1e-300) for margin in law.margins))
+    marks = (np.arange(_MOST_ROWS) + 0.5) / _MOST_ROWS * weights.sum()
+    chosen = order[np.searchsorted(np.cumsum(weights[order]), marks)]
+    return law.take(chosen), np.full(_MOST_ROWS, weights.sum() / _MOST_ROWS)
+
+
+def _bin_starts(counts: Floats, most: int) -> Floats:
+    """Return the first count of each of up to `most` equal bins. The end bins are open."""
+    low, high = np.quantile(counts, [0.001, 0.995], method="nearest")
+    low, high = (0 if low < most / 4 else low), max(high, min(counts.max(), most - 1))
+    return np.arange(low, high + 1, np.ceil((high - low + 1) / most))
+
+
+def _bin_of(counts: Floats, starts: Floats) -> Any:
+    return np.maximum(np.searchsorted(starts, counts, "right") - 1, 0)
+
+
+def _bin_labels(starts: Floats) -> list[str]:
+    return [f"{start:.0f}" for start in starts[:-1]] + [f"{starts[-1]:.0f}+"]
+
+
+def _expected(law: JointLaw, position: int, starts: Floats, weights: Floats) -> Floats:
+    beyond = np.exp(law.margins[position].log_sf(starts[1:, None] - 1)) @ weights
+    return -np.diff(np.r_[weights.sum(), beyond, 0])
+
+
+def _panels(model: SarmanovCount, fig: Figure | None) -> tuple[Figure, list[Axes]]:
+    """Return one set of axes for each count."""
+    n = len(model.count_names)
+    columns = n if n < 4 else 2 if n == 4 else 3
+    lines = -(-n // columns)
+    fig = figure(fig, (max(3.4 * columns, 4.5), 3 * lines))
+    panels = [fig.add_subplot(lines, columns, k + 1) for k in range(n)]
+    for ax, name in zip(panels, model.count_names, strict=True):
+        ax.set_title(literal(name), fontsize=10)
+        ax.spines[["top", "right"]].set_visible(False)
+    return fig, panels
+
+
+def _pair(model: SarmanovCount, pair: Sequence[str] | None) -> tuple[int, int]:
+    names = model.count_names
+    if len(names) < 2 or (pair is not None and (len(pair) != 2 or pair[0] == pair[1])):
+        raise ValueError("This plot needs a pair of different counts.")
+    for name in pair or ():
+        require_choice("a count of the pair", name, names)
+    return (names.index(pair[0]), names.index(pair[1])) if pair else (0, 1)
+
+
+def plot_rootogram(self: Predictions, fig: Figure | None = None) -> Figure:
+    """Hang each count's observed frequencies from the fitted ones, on a square-root scale.
+
+    A bar that ends below 0 marks a value that the model expects too seldom.
+
+    Parameters
+    ----------
+    fig : Figure, optional
+
+    Returns
+    -------
+    Figure
+    """
+    law, weights = _law_and_weights(self)
+    rows = self.model._rows
+    fig, panels = _panels(self.model, fig)
+    for k, (ax, counts) in enumerate(zip(panels, rows.counts.T, strict=True)):
+        ax.use_sticky_edges = False
+        starts = _bin_starts(counts, int(np.clip(np.sqrt(weights.sum()), 12, 30)))
+        observed = np.sqrt(np.bincount(_bin_of(counts, starts), rows.weights, len(starts)))
+        expected = np.sqrt(_expected(law, k, starts, weights).clip(0))
+        places, every = np.arange(len(starts)), -(-len(starts) * len(f"{starts[-1]:.0f} ") // 30)
+        ax.bar(places, observed, bottom=expected - observed, color="0.82", label="observed")
+        ax.plot(places, expected, color=_BLUE, marker="o", ms=3.5, label="fitted")
+        ax.axhline(0, color="black", lw=0.8)
+        ax.set_xticks(places[::every], _bin_labels(starts)[::every])
+        ax.set(xlabel="count", ylabel="square root of frequency")
+    panels[0].legend(frameon=False, fontsize=8)
+    return fig
+
+
+def _expected_table(law: JointLaw, starts: list[Floats], weights: Floats) -> Floats:
+    """Return two counts' expected cross-table: exact if each bin is one value, else simulated."""
+    shape = [len(own) for own in starts]
+    if not all(np.array_equal(own, np.arange(len(own))) for own in starts):
+        rng = np.random.default_rng(0)
+        size = int(np.clip(50 * weights.sum(), 10_000, _SIMULATED_ROWS))
+        draws = law.take(rng.choice(len(law), size, p=weights / weights.sum())).sample(rng)
+        table = np.zeros(shape)
+        np.add.at(table, tuple(map(_bin_of, draws, starts)), weights.sum() / size)
+        return table
+    values = {"first": starts[0], "second": starts[1]}
+    table = (weights @ Question("joint", list(values), values, {}, None).answer(law)[0]).reshape(
+        shape
+    )
+    # The open last bins take what is left of the margins.
+    table[:, -1] = _expected(law, 0, starts[0], weights) - table[:, :-1].sum(axis=1)
+    table[-1] = _expected(law, 1, starts[1], weights) - table[:-1].sum(axis=0)
+    return table.clip(0)
+
+
+def plot_joint(
+    self: Predictions,
+    pair: Sequence[str] | None = None,
+    ax: Axes | None = None,
+    fig: Figure | None = None,
+) -> Figure:
+    """Plot two counts' cross-table, observed over (fitted), coloured by the misfit of each cell.
+
+    Parameters
+    ----------
+    pair : (str, str), optional
+        By default the first two counts.
+    ax : Axes, optional
+    fig : Figure, optional
+
+    Returns
+    -------
+    Figure
+    """
+    positions, (law, weights) = _pair(self.model, pair), _law_and_weights(self)
+    counts = self.model._rows.counts.T[list(positions)]
+    starts = [_bin_starts(own, 11) for own in counts]
+    expected = _expected_table(law.select(positions), starts, weights)
+    observed = np.zeros_like(expected)
+    np.add.at(observed, tuple(map(_bin_of, counts, starts)), self.model._rows.weights)
+    # Freeman and Tukey's deviates are near standard normal even in nearly empty cells.
+    misfit = np.sqrt(observed) + np.sqrt(observed + 1) - np.sqrt(4 * expected + 1)
+
+    fig, ax = axes(ax, fig, (2.6 + 0.45 * len(starts[1]), 1.4 + 0.4 * len(starts[0])))
+    image = ax.imshow(misfit, cmap="RdBu_r", vmin=-5, vmax=5, origin="lower", aspect="auto")
+    for (i, j), seen in np.ndenumerate(observed):
+        if seen or expected[i, j] >= 0.5:
+            text, color = (
+                f"{seen:.0f}\n({expected[i, j]:.0f})",
+                "white" if abs(misfit[i, j]) > 3 else "black",
+            )
+            ax.text(j, i, text, ha="center", va="center", fontsize=7, color=color)
+    ax.set_yticks(range(len(starts[0])), _bin_labels(starts[0]))
+    ax.set_xticks(
+        range(len(starts[1])), _bin_labels(starts[1]), rotation=45 * (starts[1][-1] > 999)
+    )
+    first, second = (literal(self.model.count_names[position]) for position in positions)
+    ax.set(ylabel=first, xlabel=second)
+    ax.set_title("observed (fitted)", fontsize=10)
+    fig.colorbar(image, ax=ax, label="excess, in standard deviations", extend="both")
+    return fig
+
+
+def plot_residuals(self: Predictions, fig: Figure | None = None, rng: Seed = 0) -> Figure:
+    """Plot each count's randomised quantile residuals against the normal's quantiles.
+
+    Parameters
+    ----------
+    fig : Figure, optional
+    rng : int or Generator, default 0
+
+    Returns
+    -------
+    Figure
+    """
+    self.model._require_data()
+    rows, generator = self.model._rows, np.random.default_rng(rng)
+    repeats = generator.multinomial(_SIMULATED_ROWS, rows.weights / rows.weights.sum())
+    if rows.weights.sum() <= _SIMULATED_ROWS:
+        repeats = np.floor(rows.weights + generator.random(len(rows))).astype(int)
+    rows = rows.take(np.repeat(np.arange(len(rows)), repeats))
+    scores = np.sort(quantile_scores(self.model._law(self.params, rows), rows.counts, generator), 0)
+    normal = ndtri((np.arange(len(scores)) + 0.5) / len(scores))
+    # Neighbours in the middle would only be drawn on top of each other.
+    shown = np.unique(normal.round(2), return_index=True)[1]
+    fig, panels = _panels(self.model, fig)
+    for ax, own in zip(panels, scores.T, strict=True):
+        ax.axline((0, 0), slope=1, color="0.5", lw=0.8, ls="--")
+        ax.plot(normal[shown], own[shown], ".", color=_BLUE, ms=3)
+        ax.set(xlabel="normal quantile", ylabel="residual quantile")
+    return fig
+
+
+def plot_dependence(
+    self: Any, pair: Sequence[str] | None = None, ax: Axes | None = None, fig: Figure | None = None
+) -> Figure:
+    """Plot the profile likelihood of one pair's dependence, with the bounds on it.
+
+    All other parameters are refitted at each value.
+
+    Parameters
+    ----------
+    pair : (str, str), optional
+        By default the first two counts.
+    ax : Axes, optional
+    fig : Figure, optional
+
+    Returns
+    -------
+    Figure
+    """
+    model, fit = self.model, self._fit
+    if not model._pairs:
+        raise ValueError("This model has no dependence to plot.")
+    which = model._pairs.index(tuple(sorted(_pair(model, pair))))
+    name = self.params.index[model._blocks[-1].start + which]
+    if name in self.held:
+        raise ValueError(f"{name} is held fixed, so it has no profile; see summary().")
+    estimate, bounds = self.params[name], self._dependence["ranges"][which]
+    nearby = estimate + self.bse[name] * np.linspace(-3, 3, 13)
+    values = np.r_[nearby, np.linspace(0, estimate, 8)]
+    if fit.constrain:
+        # Past a bound that binds, the margins bend to keep the model valid.
+        beyond = estimate * np.array(
+            [1.05, 1.1] if fit.at_boundary and model.kernel != COPULA else []
+        )
+        values = np.r_[values.clip(*0.999 * bounds), beyond, estimate]
+    values = np.unique(values)
+    profile = model._profile(self.params, which, values, fit.held, fit.constrain)
+
+    fig, ax = axes(ax, fig, (5.5, 3.8))
+    known = np.isfinite(profile)
+    ax.plot(values[known], profile[known], color=_BLUE, label="profile")
+    ax.plot(estimate, fit.objective, "o", color=_BLUE, label="estimate")
+    if self.cov_type == "nonrobust" and not (fit.pairwise or fit.at_boundary):
+        ax.axhline(
+            fit.objective - chdtri(1, 0.05) / 2, color="0.5", lw=0.8, ls=":", label="95% cut"
+        )
+    for position, bound in enumerate(bounds[abs(bounds - values.mean()) < 2 * np.ptp(values)]):
+        ax.axvline(bound, color=_RED, lw=1, ls="--", label=None if position else "bound")
+    ax.set(xlabel=literal(name), ylabel="pairwise " * fit.pairwise + "log-likelihood")
+    ax.ticklabel_format(axis="y", useOffset=False)
+    ax.legend(frameon=False, fontsize=8)
+    return fig
