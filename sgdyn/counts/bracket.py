@@ -80,14 +80,6 @@ def corner_sides(n_counts: int) -> Integers:
     return np.arange(2**n_counts)[:, None] >> np.arange(n_counts) & 1
 
 
-@cache
-def _corner_terms(n_counts: int) -> Floats:
-    """Flag which of a pair's four products enters each corner, shape (corners, pairs, 4)."""
-    sides = corner_sides(n_counts)
-    first, second = np.transpose(count_pairs(n_counts))
-    return np.eye(4)[2 * sides[:, first] + sides[:, second]]
-
-
 class Corners:
     """The bracket with every psi at an end of its range, where it is smallest.
 
@@ -103,29 +95,41 @@ class Corners:
 
     def __init__(self, extremes: Sequence[Floats], omega: Floats) -> None:
         self._omega = omega
-        self._terms = _corner_terms(len(extremes))
-        n_rows = extremes[0].shape[1]
-        self._products = np.empty((len(omega), 4, n_rows))
-        for products, (j, k) in zip(self._products, count_pairs(len(extremes)), strict=True):
-            np.multiply(extremes[j][:, None], extremes[k], out=products.reshape(2, 2, n_rows))
-        coefficients = (self._terms * omega[:, None]).reshape(len(self._terms), -1)
-        self.values = coefficients @ self._products.reshape(-1, n_rows)
-        self.values += 1
+        self._extremes = extremes
+        matrix = pair_matrix(omega, len(extremes))
+        # Each count doubles the corners. `slopes` are the bracket's in the psi still to come.
+        values = np.ones((1, extremes[0].shape[1]))
+        slopes = np.zeros((len(extremes), *values.shape))
+        for k, ends in enumerate(extremes):
+            shape = (2 * len(values), values.shape[1])
+            values = (values + ends[:, None] * slopes[0]).reshape(shape)
+            slopes = slopes[1:, None] + (matrix[k, k + 1 :, None, None] * ends)[:, :, None]
+            slopes = slopes.reshape(len(slopes), *shape)
+        self.values = values
 
     def tightest(self, size: int) -> tuple[Integers, Floats]:
-        """Return the lowest corners of the lowest rows, as row * corners + corner, and values."""
+        """Return low constraints as row * corners + corner, and their values.
+
+        They are the lowest corner of the lowest rows, and the lowest row of the lowest corners.
+        """
         rows = _smallest(self.values.min(axis=0), size)
-        values = self.values[:, rows]
-        corners, columns = np.unravel_index(_smallest(values.ravel(), 2 * size), values.shape)
-        return rows[columns] * len(values) + corners, values[corners, columns]
+        lowest_rows = self.values.argmin(axis=1)
+        corners = _smallest(self.values[np.arange(len(lowest_rows)), lowest_rows], 4 * size)
+        rows, corners = (
+            np.concatenate([rows, lowest_rows[corners]]),
+            np.concatenate([self.values[:, rows].argmin(axis=0), corners]),
+        )
+        return rows * len(self.values) + corners, self.values[corners, rows]
 
     def ranges(self) -> Floats:
         """Return each pair's valid range with the other pairs held, shape (pairs, 2)."""
         ranges = np.empty((len(self._omega), 2))
-        for pair, products in enumerate(self._products):
-            room = np.stack(
-                [self.values[flags].min(axis=0) for flags in self._terms[:, pair].T > 0]
-            )
+        n_counts = len(self._extremes)
+        for pair, (j, k) in enumerate(count_pairs(n_counts)):
+            # Count j is bit j of a corner's number.
+            shape = (2 ** (n_counts - k - 1), 2, 2 ** (k - j - 1), 2, 2**j, -1)
+            room = self.values.reshape(shape).min(axis=(0, 2, 4))
+            products = self._extremes[k][:, None] * self._extremes[j]
             limits = (self._omega[pair] * products - room) / products
             ranges[pair, 0] = np.where(products > 0, limits, -np.inf).max()
             ranges[pair, 1] = np.where(products < 0, limits, np.inf).min()

@@ -18,6 +18,8 @@ from sgdyn.counts.rectangles import box_log_probabilities, rectangle
 
 # The matrix of latent correlations keeps its eigenvalues above one minus this.
 LARGEST_CORRELATION = 0.9999
+_WEIGHT_PER_SHIFT = 8
+_MOST_SHIFTS = 256
 _LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
 
 
@@ -85,7 +87,13 @@ class CopulaLikelihood(Likelihood):
             return np.array([[end.value for end in latent_interval(*part)] for part in parts])
 
         ends = np.concatenate(self.map_chunks(on_chunk), axis=-1)
-        return _log_box(ends, x[self.blocks[-1]], self.n_jobs)
+        if not self.is_pairwise:
+            return _log_box(ends, x[self.blocks[-1]], self.n_jobs)
+        # A weight multiplies the lattice's error, so a heavy row is averaged over several shifts.
+        copies = np.clip(np.ceil(self.sample.weights / _WEIGHT_PER_SHIFT), 1, _MOST_SHIFTS)
+        rows = np.repeat(np.arange(len(copies)), copies.astype(int))
+        logs = _log_box(ends[..., rows], x[self.blocks[-1]], self.n_jobs)
+        return np.bincount(rows, logs) / copies
 
     def constraints(
         self, x: Floats, chosen: Integers, multipliers: Floats

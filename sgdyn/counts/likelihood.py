@@ -114,6 +114,9 @@ class Likelihood:
                 return function(self.on_rows(slice(start, start + self._chunk_rows)))
 
         starts = range(0, len(self.sample), self._chunk_rows)
+        if len(starts) == 1:
+            with single_threaded_blas(), np.errstate(all="ignore"):
+                return [function(self)]
         with single_threaded_blas(), thread_map(self.n_jobs, len(starts)) as mapper:
             return list(mapper(run, starts))
 
@@ -142,7 +145,9 @@ class Likelihood:
         tightest = np.concatenate([part.tightest + k * stride for k, part in enumerate(parts)])
         # Rows with the same regressors repeat a constraint.
         slack, first = np.unique(np.concatenate([part.slack for part in parts]), return_index=True)
-        kept = slice(None) if np.isnan(slack).any() else slice(4 * _WATCHED_ROWS)
+        kept = (
+            slice(None) if np.isnan(slack).any() else slice(4 * (_WATCHED_ROWS + len(self.pairs)))
+        )
         with np.errstate(all="ignore"):
             return Point(
                 x,

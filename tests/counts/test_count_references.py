@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import sgdyn
 from sgdyn import SarmanovCount
@@ -28,6 +29,9 @@ def health_model(real_data, counts, **options):
             [2.4570, 1.8045],
             0.04782,
         ),
+        ({"kernel": "rank"}, -1951.8061, [2.4104, 1.7501], 1.0001),
+        ({"zero_truncated": True}, -1949.3858, [2.4765, 1.7137], 47.66),
+        ({"family": "gamma_count"}, -1967.1876, [2.8572, 2.0373], 15.824),
     ],
 )
 def test_tariffs(options, llf, thetas, dependence):
@@ -35,12 +39,44 @@ def test_tariffs(options, llf, thetas, dependence):
         TARIFFS, sgdyn.datasets.tariffs(), **{"kernel": "laplace"} | options
     ).fit()
     assert result.llf == pytest.approx(llf, abs=2e-3)
-    assert_allclose(result.params[["incumbent_theta", "entrant_theta"]], thetas, atol=1e-4)
+    assert_allclose(result.params.filter(regex="theta|shape"), thetas, atol=1e-4)
     assert result.at_boundary == (dependence is not None)
     assert result.invalid_rows == 0
     if dependence:
         assert result.params.iloc[-1] == pytest.approx(dependence, rel=1e-4)
         assert result.correlation.iloc[0, 1] == pytest.approx(result.correlation_bounds.iloc[0, 1])
+
+
+def test_tariffs_by_default_take_the_copula():
+    result = SarmanovCount.from_formula(TARIFFS, sgdyn.datasets.tariffs()).fit()
+    assert result.llf == pytest.approx(-1942.0361, abs=2e-3)
+    assert_allclose(result.params.filter(regex="theta|omega"), [2.4491, 1.7403, 0.39657], atol=1e-4)
+
+
+def test_copulas_on_health_data(real_data):
+    formula, data = "docvis + hospvis ~ outwork + kids", real_data("german_health_1984")
+    german = SarmanovCount.from_formula(formula, data, family="negbin", kernel="gaussian_copula")
+    australian = health_model(real_data, "doctorco + prescrib", kernel="gaussian_copula")
+    for model, llf, omega in [(german, -9615.3173, 0.3572), (australian, -8582.8773, 0.3269)]:
+        result = model.fit()
+        assert result.llf == pytest.approx(llf, abs=2e-3)
+        assert result.params.iloc[-1] == pytest.approx(omega, abs=1e-4)
+
+
+def test_soybeans_show_their_dependence_by_default(real_data):
+    result = SarmanovCount.from_formula("seeds + tpods ~ K + C(water)", real_data("soybean")).fit()
+    assert result.llf == pytest.approx(-547.4482, abs=2e-3)
+    assert result.params.iloc[-1] == pytest.approx(0.9571, abs=1e-4)
+    assert result.correlation.iloc[0, 1] > 0.95
+
+
+def test_fertility_matches_winkelmann_1995(real_data):
+    data = real_data("fertility")
+    formula = f"children ~ {' + '.join(data.columns[1:])}"
+    result = SarmanovCount.from_formula(formula, data, family="gamma_count").fit()
+    log_shape = np.log(result.params["shape"])
+    assert result.llf == pytest.approx(-2078.22, abs=0.01)
+    assert_allclose([log_shape, log_shape + result.params["Intercept"]], [0.364, 1.557], atol=1e-3)
 
 
 def test_tariff_coefficients():
@@ -111,10 +147,27 @@ def test_soybean_means_are_too_large_for_laplace(real_data, kernel):
     assert ("no evidence of independence" in " ".join(result.summary().notes)) == bool(result.held)
 
 
-def test_sitophilus_matches_flexcm(real_data):
-    result = SarmanovCount.from_formula("ninsect ~ extract", real_data("sitophilus")).fit()
-    assert result.llf == pytest.approx(-121.7930, abs=2e-3)
-    assert np.log(result.params["theta"]) == pytest.approx(-0.8659, abs=1e-4)
+@pytest.mark.parametrize(
+    ("family", "llf", "log_dispersion"),
+    [("double_poisson", -121.7930, -0.8659), ("gamma_count", -121.6509, -0.9273)],
+)
+def test_sitophilus_matches_flexcm(real_data, family, llf, log_dispersion):
+    data = real_data("sitophilus")
+    result = SarmanovCount.from_formula("ninsect ~ extract", data, family=family).fit()
+    assert result.llf == pytest.approx(llf, abs=2e-3)
+    assert np.log(result.params.iloc[-1]) == pytest.approx(log_dispersion, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["double_poisson_stirling", "com_poisson", "gamma_count"])
+def test_three_families_end_in_the_geometric(real_data, family):
+    data = real_data("german_health_1984")
+    result = SarmanovCount.from_formula("docvis ~ outwork", data, family=family).fit()
+    means = data.groupby("outwork")["docvis"].transform("mean")
+    assert len(result.held) == 1
+    assert result.llf == pytest.approx(
+        stats.nbinom.logpmf(data.docvis, 1, 1 / (1 + means)).sum(), abs=2e-3
+    )
+    assert_allclose(result.fittedvalues, means, rtol=1e-6)
 
 
 def test_german_doctor_visits_have_no_finite_theta(real_data):
@@ -132,23 +185,55 @@ def test_german_doctor_visits_have_no_finite_theta(real_data):
     assert "negbin" in note
 
 
-@pytest.mark.parametrize("family", ["double_poisson", "double_poisson_stirling", "negbin"])
-@pytest.mark.parametrize(
-    ("name", "formula"),
-    [
-        ("german_health_1984_88", "docvis + hospvis ~ outwork + kids + age + female"),
-        ("french_motor_claims", "Fire + Theft ~ DrivAge + DrivGender + VehGas"),
-        ("football_epl", "homeTeamGoals + awayTeamGoals ~ homeTeam + awayTeam"),
-        ("hunting_bioko", "BD + OT ~ SEX + METHOD + ALT"),
-        ("shunters", "x + y ~ 1"),
-    ],
-)
-def test_real_data_converge_to_a_valid_model(real_data, name, formula, family):
-    result = SarmanovCount.from_formula(
-        formula, real_data(name), family=family, kernel="laplace"
-    ).fit()
+HEALTH = "sex + age + agesq + income + levyplus + freepoor + freepera + illness + actdays + hscore"
+SIX_COUNTS = {
+    "ahs_1977": "doctorco + nondocco + hospadmi + hospdays + prescrib + nonpresc"
+    f" ~ {HEALTH} + chcond1 + chcond2",
+    "french_motor_claims": "Damage + Fire + Other + Theft + TPL + Windscreen ~ DrivGender + VehGas"
+    " + BonusMalus",
+}
+PAIRS = {
+    "german_health_1984": ("docvis + hospvis ~ outwork + kids + age", {}),
+    "german_health_1984_88": ("docvis + hospvis ~ outwork + kids + age + female", {}),
+    "french_motor_claims": ("Fire + Theft ~ DrivAge + DrivGender + VehGas", {}),
+    "football_epl": ("homeTeamGoals + awayTeamGoals ~ homeTeam + awayTeam", {}),
+    "hunting_bioko": ("BD + OT ~ SEX + METHOD + ALT", {"exposure": "OFFSET"}),
+    "shunters": ("x + y ~ 1", {}),
+    "bacon_eggs": ("x1 + x2 ~ 1", {"freq_weights": "y"}),
+    "soybean": ("seeds + tpods ~ K + C(water)", {}),
+    "fertility": ("children ~ german + years_school + religion + age_marriage", {}),
+    "sitophilus": ("ninsect ~ extract", {}),
+}
+
+
+def assert_valid_optimum(result):
     assert result.converged
+    assert result.mle_retvals["kkt_residual"] < 1e-6
     assert result.invalid_rows == 0
-    assert result.llf >= result.llnull - 1e-8
     assert np.isfinite(result.bse.drop(result.held)).all()
+    if not result.at_boundary:
+        # Twice what a Newton step would gain, from the score itself.
+        score = result.model.score(result.params)
+        assert score @ result.cov_params() @ score < 1e-5
+
+
+@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"family": "double_poisson_stirling", "kernel": "laplace"}, {"family": "negbin"}],
+    ids=["default", "stirling", "negbin"],
+)
+def test_real_data_converge_to_a_valid_model(real_data, name, options):
+    formula, parts = PAIRS[name]
+    result = SarmanovCount.from_formula(formula, real_data(name), **parts, **options).fit()
+    assert_valid_optimum(result)
+    assert result.llf >= result.llnull - 1e-8
     assert max(map(len, str(result.summary()).splitlines())) <= 78
+
+
+@pytest.mark.parametrize("name", SIX_COUNTS)
+@pytest.mark.parametrize("kernel", ["laplace", "auto"])
+def test_six_real_counts_converge(real_data, name, kernel):
+    model = SarmanovCount.from_formula(SIX_COUNTS[name], real_data(name), kernel=kernel)
+    assert model.kernel == ("gaussian_copula" if kernel == "auto" else kernel)
+    assert_valid_optimum(model.fit())

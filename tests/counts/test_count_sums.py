@@ -7,6 +7,7 @@ import mpmath as mp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import logsumexp
 
 from sgdyn._native.cpu import supported_levels
 from sgdyn.counts import families
@@ -14,7 +15,7 @@ from sgdyn.counts.specification import FAMILIES
 
 MUS = [1e-6, 0.03, 0.3, 3.7, 41.5, 600.0, 1e4]
 THETAS = [0.01, 0.13, 0.5, 1.0, 7.0, 100.0]
-SERIES = ["double_poisson", "double_poisson_stirling"]
+SERIES = ["double_poisson", "double_poisson_stirling", "com_poisson"]
 
 
 @pytest.fixture(autouse=True, params=supported_levels())
@@ -41,6 +42,8 @@ def log_weight(family, y, index, theta):
     if family == "double_poisson":
         base, slope = count_terms(y)
         return base + theta * slope + mp.mpf(index) * y
+    if family == "com_poisson":
+        return theta * sum(count_terms(y)) + mp.mpf(index) * y
     return stirling_term(y, theta) + mp.mpf(index) * y
 
 
@@ -106,7 +109,7 @@ def test_double_poisson_at_the_smallest_theta(family, index):
 
 def test_the_two_forms_differ_at_small_means():
     efron, stirling = (
-        FAMILIES[name](0.5 * np.log([0.3]), 0.5, derivatives=False) for name in SERIES
+        FAMILIES[name](0.5 * np.log([0.3]), 0.5, derivatives=False) for name in SERIES[:2]
     )
     zero = [np.exp(margin.logpmf(np.zeros(1)).value[0]) for margin in (efron, stirling)]
     assert_allclose([*zero, efron.mean().value[0]], [0.673, 0.608, 0.467], atol=5e-4)
@@ -137,6 +140,59 @@ def test_negative_binomial(mu, alpha):
     thinned = -mp.exp(index) * mp.expm1(-1)
     exact = -mp.log1p(alpha * thinned) / alpha if alpha else -thinned
     assert_logs_agree(margin.log_laplace(1.0).value[0], exact)
+
+
+@pytest.mark.parametrize("family", [*SERIES, "negbin"])
+@pytest.mark.parametrize(
+    ("mu", "spread"), [(1e-5, 1), (3, 1), (3, 40), (60, 0.2), (300, 300), (5000, 1), (5000, 200)]
+)
+def test_tails_match_sums_of_the_mass(family, mu, spread):
+    """The mass matches mpmath above. `spread` is about the variance over the mean."""
+    theta = max(spread - 1, 0) / mu if family == "negbin" else 1 / spread
+    index, support = np.log(mu) * (1 if family == "negbin" else theta), np.arange(30_000.0)
+    counts = np.unique(np.rint([0, 1, 39, 41, *mu + np.sqrt(mu * spread) * np.r_[-4:9]]).clip(0))
+
+    def margin(rows):
+        return FAMILIES[family](np.full(len(rows), index), theta, derivatives=True)
+
+    every = margin(support).logpmf(support)
+    _, beyond, upper = margin(counts).split(counts)
+    for row, y in enumerate(counts):
+        side = support > y if upper[row] else support < y
+        if not side.any():
+            assert beyond.value[row] == -np.inf
+            continue
+        total = logsumexp(every.value[side])
+        shares = np.exp(every.value[side] - total)
+        gradient = every.gradient[:, side] @ shares
+        centred = every.gradient[:, side] - gradient[:, None]
+        hessian = every.hessian[:, :, side] @ shares + centred * shares @ centred.T
+        assert total < np.log(0.9995)
+        assert beyond.value[row] == pytest.approx(total, rel=1e-11, abs=1e-10)
+        assert_allclose(beyond.gradient[:, row], gradient, rtol=1e-7, atol=1e-9)
+        assert_allclose(beyond.hessian[:, :, row], hessian, atol=1e-7 * np.abs(hessian).max())
+
+
+@pytest.mark.parametrize(("index", "shape"), [(-0.3, 1e-5), (-2.0, 1e-3), (-2.0, 0.01), (2.0, 3.0)])
+def test_gamma_count_down_to_shapes_where_mu_underflows(index, shape):
+    def margin(x, rows=1):
+        return FAMILIES["gamma_count"](np.full(rows, x[0]), x[1], derivatives=True)
+
+    def jets(x):
+        one = margin(x)
+        parts = [one.log_laplace(1.0), one.mean(1.0), one.variance(), *one.split(np.ones(1))[:2]]
+        return np.array([jet.data[:, 0] for jet in parts])
+
+    x, a, y = np.array([index, shape]), mp.mpf(shape), np.arange(150.0)
+    arrived = [1, *(mp.gammainc(a * n, 0, a * mp.exp(index / a), regularized=True) for n in y + 1)]
+    logs = np.array([mp.log(step) for step in -np.diff(arrived)], float)
+    assert_allclose(margin(x, 150).logpmf(y).value, logs, rtol=1e-11)
+    mass, tilted = np.exp(logs), np.exp(logs - y)
+    moments = [np.log(tilted.sum()), tilted @ y / tilted.sum(), mass @ y**2 - (mass @ y) ** 2]
+    assert_allclose(jets(x)[:3, 0], moments, rtol=1e-10)
+    steps = np.diag([1e-5, 1e-4 * shape])
+    slopes = np.stack([(jets(x + h) - jets(x - h)) / (2 * h.sum()) for h in steps], axis=-1)
+    assert_allclose(jets(x)[:, 1:], slopes[:, :3].reshape(5, 6), rtol=1e-5, atol=1e-7)
 
 
 def test_an_index_out_of_range_spoils_only_its_own_row():
