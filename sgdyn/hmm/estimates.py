@@ -145,9 +145,10 @@ class GroupEstimates(Results):
         """
         require_choice("name", name, _QUANTITIES)
         require_alpha(alpha)
-        if name in ("stationary", "mobility"):
-            plausible, _ = self._quantity(name, self._plausible_tables)
-            limits = np.quantile(plausible, [alpha / 2, 1 - alpha / 2], axis=0)
+        if name == "mobility":
+            limits = self._mobility_limits(alpha)
+        elif name == "stationary":
+            limits = self._simulated_limits(name, alpha)
         elif name == "expected_durations":
             staying = np.einsum("...kk->...k", self.model._rule.matrices(self._value_limits(alpha)))
             with np.errstate(divide="ignore"):
@@ -156,6 +157,21 @@ class GroupEstimates(Results):
             limits, _ = self._quantity(name, self._value_limits(alpha))
         estimate = self._estimate(name)
         return pd.DataFrame({"estimate": estimate, "lower": limits[0], "upper": limits[1]})
+
+    def _simulated_limits(self, name: str, alpha: float) -> Floats:
+        plausible, _ = self._quantity(name, self._plausible_tables)
+        lower, upper = np.quantile(plausible, [alpha / 2, 1 - alpha / 2], axis=0)
+        estimate = self._estimate(name).to_numpy()
+        return np.array([np.minimum(lower, estimate), np.maximum(upper, estimate)])
+
+    def _mobility_limits(self, alpha: float) -> Floats:
+        return self._simulated_limits("mobility", alpha)
+
+    def _mode_table(self, columns: dict[str, Any], sizes: Floats) -> pd.DataFrame:
+        rows = {
+            f"rows[{group}]": own for group, own in zip(self.model.groups, sizes.T, strict=True)
+        }
+        return pd.DataFrame(columns | rows).rename_axis("mode")
 
     def _weigh_differences(self, differences: Floats) -> dict[str, Floats]:
         """Return the evidence on the signs of columns of plausible differences."""
@@ -201,8 +217,10 @@ class GroupEstimates(Results):
         """
         groups = self.model.groups
         if isinstance(names, Mapping | pd.Series):
-            for unknown in set(dict(names)) - set(groups):
-                raise ValueError(f"There is no group {show(unknown)} among {groups.tolist()}.")
+            if unknown := set(dict(names)) - set(groups):
+                raise ValueError(
+                    f"There is no group {show(unknown.pop())} among {groups.tolist()}."
+                )
             names = [names.get(group, group) for group in groups]
         if isinstance(names, str) or len(names) != len(groups):
             raise ValueError(f"Give {len(groups)} names, one for each group; got {names!r}.")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import joblib
 import numpy as np
+import pandas as pd
 
 from sgdyn._base.checks import require_integer
 from sgdyn._base.parallel import Progress, run_tasks, thread_map
@@ -60,11 +61,11 @@ class Lengths(NamedTuple):
 
 
 class Chains(NamedTuple):
-    """Draws as (chain, draw, value), with the sweeps between them and the modes that count."""
+    """Draws as (chain, draw, value), with the sweeps between them, and their modes' shares."""
 
     draws: Floats
     thin: int
-    n_modes: int
+    modes: dict[str, Floats]
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def find_starts(
     likelihood: Likelihood, rng: np.random.Generator, n_jobs: int, progress: Progress
 ) -> list[Floats]:
     """Return the maxima that may lie near the posterior's modes, the best first."""
-    modes = search.search(likelihood, search.DEFAULT_STARTS, rng, n_jobs, progress)
+    modes = search.search(likelihood, search.DEFAULT_STARTS, rng, n_jobs, progress).modes
     if not modes:
         # Where the likelihood has no proper maximum, the prior still gives a posterior.
         starts = Starts(likelihood)
@@ -123,13 +124,27 @@ def sample(
             thin = _choose_thinning(posterior, np.array(burnt)[:, burn // 5 :], chains * draws)
     kept = advance(positions, draws, thin or 1)
 
+    modes = _tally_modes(
+        likelihood, jumps, np.vstack([chain[:: -(-draws // 250)] for chain in kept])
+    )
     order: Integers = np.arange(likelihood.k_groups)
     if posterior.symmetric:
         order = likelihood.standard_order(np.mean([chain.mean(axis=0) for chain in kept], axis=0))
     ordered = np.empty((chains, draws, posterior.size))
     for chain in ordered:
         np.take(kept.pop(0), likelihood.permutation(order), axis=1, out=chain, mode="clip")
-    return Chains(ordered, thin or 1, len(starts))
+    return Chains(ordered, thin or 1, modes | {"sizes": modes["sizes"][:, order]})
+
+
+def _tally_modes(likelihood: Likelihood, jumps: Jumps | None, draws: Floats) -> dict[str, Floats]:
+    """Return each visited mode's share of some draws, and its groups' sizes, the largest first."""
+    basins = jumps.basins(jumps.posterior.coordinates(draws)) if jumps else np.zeros(len(draws))
+    visited = pd.Series(basins).value_counts(normalize=True)
+    sizes = []
+    for basin in visited.index:
+        with likelihood.at(draws[basins == basin].mean(axis=0)) as engine:
+            sizes.append(likelihood.emission.sizes(engine.expect()[0]))
+    return {"share": visited.to_numpy(), "sizes": np.array(sizes)}
 
 
 def _run_chain(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,14 +14,17 @@ from sgdyn._base.saving import State
 from sgdyn._base.types import Floats, Integers, Seed
 from sgdyn.hmm import evidence, plots
 from sgdyn.hmm.gibbs import DEFAULT_DRAWS
-from sgdyn.hmm.prior import GroupPrior
+from sgdyn.hmm.homogeneity import HomogeneityTest
+from sgdyn.hmm.prior import GroupPrior, NormalPrior
 from sgdyn.hmm.results import GroupResults
+from sgdyn.hmm.summary import group_label
 
 if TYPE_CHECKING:
     from sgdyn.hmm.model import StrategicGroupHMM
 
 MOST_R_HAT = 1.01
 LEAST_EFFECTIVE_DRAWS = 400
+_LARGEST_PRIOR_SHARE = 0.25
 
 
 class GibbsResults(GroupResults, kind="groups-gibbs"):
@@ -39,8 +42,6 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
     prior : GroupPrior
     burn, thin : int
         The sweeps discarded from each chain, and run for each kept draw.
-    n_modes : int
-        The number of posterior modes of comparable mass, between which the chains jumped.
     """
 
     _LASTING = (*GroupResults._LASTING, "_n_averaged")
@@ -51,8 +52,9 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
         self,
         model: StrategicGroupHMM,
         draws: Floats,
+        *,
         thin: int,
-        n_modes: int,
+        modes: dict[str, Floats],
         burn: int,
         prior: GroupPrior,
     ) -> None:
@@ -62,7 +64,19 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
             :, : model._emission.size + model._rule.size
         ]
         super().__init__(model, self._pooled.mean(axis=0))
-        self.thin, self.n_modes, self.burn, self.prior = thin, n_modes, burn, prior
+        self.thin, self.burn, self.prior, self._modes = thin, burn, prior, modes
+
+    @property
+    def modes(self) -> pd.DataFrame:
+        """The modes that the chains visited: their ``share`` of the draws, and groups' rows."""
+        return self._mode_table({"share": self._modes["share"]}, self._modes["sizes"])
+
+    def test_homogeneity(self, *args: Any, **kwargs: Any) -> HomogeneityTest:
+        """Test one transition matrix against one a period, at the nearest maximum likelihood.
+
+        The arguments and the result are those of `MLResults.test_homogeneity`.
+        """
+        return self.model.fit(self.params).test_homogeneity(*args, **kwargs)
 
     @cached_property
     def draws(self) -> dict[str, Floats]:
@@ -250,17 +264,45 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
                 f"estimates, try draws={max(draws, DEFAULT_DRAWS)}, thin={4 * self.thin}, or fewer "
                 "groups."
             )
-        if self.n_modes > 1:
-            notes.append(f"The estimates average over {self.n_modes} modes of the posterior.")
-        return facts, notes
+        if (n_modes := np.count_nonzero(self._modes["share"] >= 0.01)) > 1:
+            notes.append(
+                f"The estimates average over {n_modes} modes of the posterior; see `modes`."
+            )
+        return facts, [*notes, *self._prior_notes()]
+
+    def _prior_notes(self) -> Iterator[str]:
+        """Say where the prior, and not the data, has decided the groups."""
+        emission, sample = self.model._emission, self.model._sample
+        prior = NormalPrior(self.prior, emission, sample.center, sample.scale)
+        spread = np.sqrt(1 + np.einsum("kii->ki", np.linalg.inv(prior.precision)))
+        if (distances := (abs(prior.mean) / spread).max(axis=0)).max() > 5:
+            units = "standard deviations" if self.prior.standardize else "the data's units"
+            yield (
+                f"The prior's mean of {sample.variables[distances.argmax()]} is far from all the "
+                f"data. It was read in {units}; see `standardize`."
+            )
+        rows = (
+            np.full(emission.k_groups, sample.n_rows)
+            if emission.covariance == "tied"
+            else self._sizes
+        )
+        scatter = (
+            emission.variances(self._values) * (prior.df + rows - emission.n_variables - 1)[:, None]
+        )
+        shares = (
+            np.einsum("kii->ki", prior.scale) / scatter * (rows >= 2 * emission.least_rows)[:, None]
+        )
+        if (share := min(shares.max(), 1)) > _LARGEST_PRIOR_SHARE:
+            k, j = np.unravel_index(shares.argmax(), shares.shape)
+            yield (
+                f"The prior supplies {share:.0%} of the variance of {sample.variables[j]} in "
+                f"{group_label(self.model.groups[k])}, and so shapes the groups. Take logarithms "
+                "of a skewed variable, or lower the prior's cov_scale, and compare with fit()."
+            )
 
     def _state(self) -> State:
-        prior = {
-            name: value if value is None or isinstance(value, bool) else np.asarray(value)
-            for name, value in asdict(self.prior).items()
-        }
-        fit = {"draws": self._draws, "thin": self.thin, "n_modes": self.n_modes, "burn": self.burn}
-        return super()._state() | {"fit": fit, "prior": prior}
+        fit = {"draws": self._draws, "thin": self.thin, "modes": self._modes, "burn": self.burn}
+        return super()._state() | {"fit": fit, "prior": vars(self.prior)}
 
     @classmethod
     def _from_state(cls, state: State) -> Self:

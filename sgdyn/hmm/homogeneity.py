@@ -56,7 +56,7 @@ def test_homogeneity(
     statistic = 2 * (max(alternative.loglike, likelihood.loglike(values)) - null.loglike)
 
     panel = likelihood.panel
-    arriving = np.flatnonzero(~panel.is_first)
+    arriving = np.flatnonzero(~panel.is_first & panel.observed)
     smoothed = pooled.membership(null.values).smoothed[arriving - 1]
     at_risk = np.array([np.bincount(panel.period_of_step[arriving], by) for by in smoothed.T]).T
     at_risk = at_risk[at_risk.sum(axis=1) > 0]

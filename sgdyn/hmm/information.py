@@ -86,7 +86,17 @@ def hessian(likelihood: Likelihood, values: Floats) -> Floats:
         partners = np.empty((k, min(_STEPS_PER_CHUNK, panel.n_steps), len(values)))
         for chunk in _chunks(likelihood, values, membership, span, curvature=True):
             assert chunk.curvature is not None
-            hmm_kernels.score_covariance(*chunk[1:7], memory, partners, half)
+            hmm_kernels.score_covariance(
+                chunk.backward,
+                chunk.slopes,
+                chunk.smoothed,
+                chunk.columns,
+                chunk.scores,
+                chunk.expected,
+                memory,
+                partners,
+                half,
+            )
             for group, scores in enumerate(chunk.scores):
                 block = slice(group * own, (group + 1) * own)
                 half[block] += scores.T @ partners[group, : len(scores)]

@@ -100,18 +100,19 @@ class Jumps:
         # The masses are rough, so light modes are proposed more often than they would say.
         self.weights = softmax([basin.log_mass / 2 for basin in basins])
 
-    def _basin(self, coordinates: Floats) -> int:
-        return int(np.argmax([shape.log_density(coordinates) for shape in self.shapes]))
+    def basins(self, coordinates: Floats) -> Integers:
+        """Return the basin of each row of coordinates."""
+        return np.argmax([shape.log_density(coordinates) for shape in self.shapes], axis=0)
 
     def attempt(self, sampler: hmm_kernels.Sampler, rng: np.random.Generator) -> None:
         """Try one jump. The next sweep redraws the paths, which the decision has summed out."""
         current = sampler.get()[None]
         here = self.posterior.coordinates(current)
-        source = self._basin(here)
+        source = int(self.basins(here)[0])
         others = np.where(np.arange(len(self.shapes)) == source, 0, self.weights)
         target = rng.choice(len(others), p=others / others.sum())
         there = self.shapes[target].color(self.shapes[source].whiten(here))
-        if self._basin(there) != target:
+        if self.basins(there)[0] != target:
             return
         ends = [source, target]
         log_odds = (

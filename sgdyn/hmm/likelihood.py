@@ -66,10 +66,11 @@ class Likelihood:
         """Return the same model on another panel."""
         return replace(self, panel=panel)
 
-    def sample(self, n_steps: int, rng: np.random.Generator) -> Self:
+    def sample(self, n_steps: int, rng: np.random.Generator, fit: Floats | None = None) -> Self:
         """Return the model on about that many steps of a panel that has over twice as many.
 
-        The sample takes whole firms, or stretches of those that are very long.
+        The sample takes whole firms, or stretches of those that are very long. Given each step's
+        `fit`, the stretches that fit worst make up a fiftieth of it.
         """
         panel = self.panel
         if panel.n_steps < 2 * n_steps:
@@ -77,7 +78,12 @@ class Likelihood:
         offsets = np.arange(panel.n_steps) - panel.first_steps[panel.firm_of_step]
         starts = np.flatnonzero(offsets % (n_steps // 200) == 0)
         lengths = np.diff(starts, append=panel.n_steps)
-        chosen = np.sort(rng.permutation(len(starts))[: len(starts) * n_steps // panel.n_steps])
+        count = len(starts) * n_steps // panel.n_steps
+        chosen = rng.permutation(len(starts))[:count]
+        if fit is not None:
+            excess = np.add.reduceat(fit - fit.mean(), starts) / np.sqrt(lengths)
+            chosen = np.r_[chosen, np.argsort(excess)[: count // 50]]
+        chosen = np.unique(chosen)
         return self.on(panel.stretches(starts[chosen], lengths[chosen]))
 
     @property

@@ -22,7 +22,7 @@ from sgdyn.hmm.search import Mode
 if TYPE_CHECKING:
     from sgdyn.hmm.model import StrategicGroupHMM
 
-_SIMULATED_TABLES = 20_000
+_SIMULATED_TABLES = 10_000
 
 
 class MLResults(GroupResults, kind="groups-ml"):
@@ -50,17 +50,20 @@ class MLResults(GroupResults, kind="groups-ml"):
         values: Floats,
         *,
         modes: dict[str, np.ndarray],
+        runs: int,
         trials: Floats,
         converged: bool,
         iterations: int,
         cov_type: str,
     ) -> None:
         super().__init__(model, values)
-        self._modes, self._trials = modes, trials
+        self._modes, self._runs, self._trials = modes, runs, trials
         self.converged, self.iterations, self.cov_type = converged, iterations, cov_type
 
     @classmethod
-    def _from_modes(cls, model: StrategicGroupHMM, modes: list[Mode], cov_type: str) -> Self:
+    def _from_modes(
+        cls, model: StrategicGroupHMM, modes: list[Mode], runs: int, cov_type: str
+    ) -> Self:
         likelihood, best = model._likelihood, modes[0]
         with likelihood.at(best.values) as engine:
             totals = engine.expect()
@@ -74,6 +77,7 @@ class MLResults(GroupResults, kind="groups-ml"):
                 "thin": np.array([mode.thin for mode in modes]),
                 "sizes": np.array([mode.sizes for mode in modes]),
             },
+            runs=runs,
             trials=information.departures(likelihood, totals).sum(axis=1),
             converged=bool(gradient < em.GRADIENT_TOLERANCE),
             iterations=best.iterations,
@@ -96,9 +100,7 @@ class MLResults(GroupResults, kind="groups-ml"):
         llf = self._modes["llf"]
         table = {"llf": llf, "gap": llf[0] - llf}
         table |= {"found": self._modes["found"], "thin": self._modes["thin"]}
-        for group, sizes in zip(self.model.groups, self._modes["sizes"].T, strict=True):
-            table[f"rows[{group}]"] = sizes
-        return pd.DataFrame(table).rename_axis("mode")
+        return self._mode_table(table, self._modes["sizes"])
 
     @cached_property
     def _entropy(self) -> float:
@@ -161,6 +163,22 @@ class MLResults(GroupResults, kind="groups-ml"):
         count = int(np.clip(2e6 // self.model._rule.size, 1000, _SIMULATED_TABLES))
         return self._tables_at(self._normal_draws(count, self.model._emission.size)[1])
 
+    def _mobility_limits(self, alpha: float) -> Floats:
+        """Combine the intervals of the chances of staying (Zou and Donner's MOVER).
+
+        Simulated matrices would not do: each move that was never seen pushes their index up.
+        """
+        rule, k = self.model._rule, self.model.k_groups
+        places = np.einsum("mkk->mk", rule.matrices(np.arange(len(self._values))))
+        covariance = self._value_covariance[places[:, :, None], places[:, None]]
+        errors = np.sqrt(np.diag(self._value_covariance)[places]) + 1e-150
+        lower, upper = (self._value_limits(alpha)[:, places] - self._values[places]) / errors
+        up, down = (
+            np.sqrt(np.einsum("mi,mij,mj->m", z, covariance, z).clip(0)) for z in (lower, upper)
+        )
+        index = self._estimate("mobility").to_numpy()
+        return (index + np.array([-down, up]) / max(k - 1, 1)).clip(0, k / max(k - 1, 1))
+
     def _plausible(self, count: int) -> Floats:
         errors, z = self._normal_draws(count, 0)
         return np.hstack(
@@ -210,7 +228,7 @@ class MLResults(GroupResults, kind="groups-ml"):
         facts = {
             "Method": "maximum likelihood",
             "Converged": "yes" if self.converged else "NO",
-            "Runs at this maximum": f"{found[0]:,} of {found.sum():,}",
+            "Runs at this maximum": f"{found[0]:,} of {self._runs:,}",
             "Log-likelihood": f"{self.llf:.3f}",
             "AIC": f"{self.aic:.2f}",
             "BIC (n = rows)": f"{self.bic:.2f}",
@@ -219,13 +237,11 @@ class MLResults(GroupResults, kind="groups-ml"):
         notes = []
         if not self.converged:
             notes.append("The gradient has not vanished: these estimates are not a maximum.")
-        if found[0] <= 2 and len(found) > 10:
+        if found[0] <= 2 and self._runs > 20:
             notes.append(
                 "Few runs reached this maximum, so a higher one may exist. Raise `starts`."
             )
-        if thin[0]:
-            notes.append("A group has too few rows to be trusted. Try fewer groups.")
-        elif (llf[thin] > llf[0]).any():
+        if not thin[0] and (llf[thin] > llf[0]).any():
             notes.append(
                 "A higher maximum, with a group of very few rows, was set aside: see `modes`."
             )
@@ -236,7 +252,7 @@ class MLResults(GroupResults, kind="groups-ml"):
 
     def _state(self) -> State:
         fit = {"modes": self._modes, "trials": self._trials, "cov_type": self.cov_type}
-        fit |= {"converged": self.converged, "iterations": self.iterations}
+        fit |= {"runs": self._runs, "converged": self.converged, "iterations": self.iterations}
         return super()._state() | {"values": self._values, "fit": fit}
 
     @classmethod

@@ -18,11 +18,9 @@ def stationary(initial: Floats, matrices: Floats) -> Floats:
     """Return the long-run shares; `initial` matters only if some groups cannot reach others."""
     # Staying put half the time leaves the limit as it is, and damps cycles.
     power = (matrices + np.eye(matrices.shape[-1])) / 2
-    for _ in range(60):
-        previous, power = power, power @ power
+    for _ in range(6):
+        power = np.linalg.matrix_power(power, 128)
         power /= power.sum(axis=-1, keepdims=True)
-        if np.allclose(previous, power, rtol=1e-12, atol=1e-20):
-            break
     return np.einsum("...j,...mjk->...mk", initial, power)
 
 
@@ -43,4 +41,6 @@ def score_limit(estimate: Floats, variance: Floats, trials: Floats, z: Floats | 
     excess = np.where((estimate == 0) | (estimate == 1), 0, excess)
     weight = z**2 / trials
     spread = estimate * (1 - estimate) / trials + weight / trials / 4 + (1 + weight) * excess
-    return np.clip((estimate + weight / 2 + z * np.sqrt(spread)) / (1 + weight), 0, 1)
+    limit = np.clip((estimate + weight / 2 + z * np.sqrt(spread)) / (1 + weight), 0, 1)
+    # Rounding must not move a limit past an estimate of 0 or 1.
+    return np.where(np.less(z, 0), np.minimum(limit, estimate), np.maximum(limit, estimate))

@@ -24,13 +24,11 @@ from sgdyn.hmm.ml_results import MLResults
 from sgdyn.hmm.panel import Panel, as_frame, find_keys, without_keys
 from sgdyn.hmm.parameters import Parameters
 from sgdyn.hmm.posterior import Posterior
-from sgdyn.hmm.prior import GroupPrior
+from sgdyn.hmm.prior import GroupPrior, in_order
 from sgdyn.hmm.sample import Sample, explain_collapse
 from sgdyn.hmm.starts import Starts
 from sgdyn.hmm.transitions import RULES
 from sgdyn.hmm.variables import Variables
-
-MOST_PERIODS_BY_PERIOD = 1000
 
 
 class CollapseError(ValueError):
@@ -82,8 +80,8 @@ class StrategicGroupHMM(Model):
         covariance: str = "full",
         dynamics: str = "markov",
     ) -> None:
-        frame = as_frame(endog)
-        panel = Panel(without_keys(frame, entity, time), *find_keys(frame, entity, time))
+        frame, labelled = as_frame(endog), isinstance(endog, pd.DataFrame | pd.Series)
+        panel = Panel(without_keys(frame, entity, time), *find_keys(frame, entity, time, labelled))
         self._sample = Sample.of(panel)
         self._variables: Variables | None = None
         self._specify(k_groups, covariance, dynamics)
@@ -120,8 +118,10 @@ class StrategicGroupHMM(Model):
         -------
         StrategicGroupHMM
         """
-        data = pd.DataFrame(data) if subset is None else data.loc[subset]
+        data = pd.DataFrame(data)
         entity, time = (key.set_axis(data.index) for key in find_keys(data, entity, time))
+        if subset is not None:
+            data, entity, time = data.loc[subset], entity.loc[subset], time.loc[subset]
         variables, frame = Variables.learn(formula, data, caller_context())
         model = cls(frame, k_groups, entity=entity, time=time, **options)
         model._variables = variables
@@ -138,11 +138,8 @@ class StrategicGroupHMM(Model):
         require_choice("covariance", covariance, COVARIANCES)
         require_choice("dynamics", dynamics, RULES)
         sample = self._sample
-        if dynamics == "by_period" and not 1 < sample.n_periods <= MOST_PERIODS_BY_PERIOD:
-            raise ValueError(
-                f"dynamics='by_period' takes 2 to {MOST_PERIODS_BY_PERIOD:,} periods; the panel "
-                f"has {sample.n_periods:,}."
-            )
+        if self.k_groups > 1 or dynamics == "by_period":
+            sample.require_moves(dynamics)
         self.covariance, self.dynamics = covariance, dynamics
         names = range(self.k_groups) if group_names is None else group_names
         require_unique([str(name) for name in names], "groups")
@@ -206,9 +203,12 @@ class StrategicGroupHMM(Model):
         jacobian = self._parameters.jacobian
         return jacobian.T @ information.hessian(self._likelihood, self._values(params)) @ jacobian
 
-    def predict(self, params: Any, exog: Any = None, **options: Any) -> pd.DataFrame:
+    def predict(
+        self, params: Any, exog: Any = None, which: str = "smoothed", **options: Any
+    ) -> pd.DataFrame:
         """Return membership probabilities at some parameters; see the results' ``predict``."""
-        return newdata.predict(self, self._values(params), exog, **options)
+        new = newdata.NewRows(exog, caller_context(), **options)
+        return newdata.predict(self, self._values(params), new, which)
 
     def fit(
         self,
@@ -265,6 +265,7 @@ class StrategicGroupHMM(Model):
             Progress(None, "EM starts", disp) as progress,
             likelihood.threaded(n_jobs, guarded=True) as engine,
         ):
+            runs = 1
             if start_params is not None:
                 require_valid(engine, values := self._values(start_params))
                 modes = [search.describe(likelihood, engine, values)]
@@ -272,12 +273,12 @@ class StrategicGroupHMM(Model):
                 values = Starts(likelihood).scattered(generator).values
                 modes = [search.describe(likelihood, engine, values)]
             else:
-                modes = search.search(likelihood, starts, generator, n_jobs, progress)
+                modes, runs = search.search(likelihood, starts, generator, n_jobs, progress)
             climb = em.polish if method == "search" else em.iterate
             modes = search.refine(likelihood, engine, modes, climb, maxiter, tol, progress)
         if not modes:
-            raise CollapseError(explain_collapse(self._panel, self.k_groups))
-        result = MLResults._from_modes(self, modes, cov_type)
+            raise CollapseError(explain_collapse(self._sample, self._panel, self.k_groups))
+        result = MLResults._from_modes(self, modes, runs, cov_type)
         if not result.converged and tol > 0:
             message = f"EM stopped after {result.iterations:,} iterations, short of a maximum."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -326,7 +327,9 @@ class StrategicGroupHMM(Model):
         GibbsResults
         """
         plan = gibbs.Lengths.checked(draws, burn, chains, thin)
-        prior = GroupPrior() if prior is None else prior
+        if not isinstance(prior, GroupPrior | None):
+            raise TypeError(f"prior must be a sgdyn.GroupPrior; got {type(prior).__name__}.")
+        prior = in_order(prior or GroupPrior(), self._sample.variables)
         posterior, generator = self._posterior(prior), np.random.default_rng(rng)
         plan.refuse_too_many_draws(posterior)
         if start_params is None:
@@ -335,12 +338,10 @@ class StrategicGroupHMM(Model):
         else:
             starts = [self._values(start_params)]
         with Progress(chains * (burn + plan.draws), "Gibbs draws", disp) as progress:
-            sample = gibbs.sample(posterior, starts, plan, generator, n_jobs, progress)
-        return GibbsResults(self, *sample, burn, prior)
+            run = gibbs.sample(posterior, starts, plan, generator, n_jobs, progress)
+        return GibbsResults(self, run.draws, thin=run.thin, modes=run.modes, burn=burn, prior=prior)
 
     def _posterior(self, prior: GroupPrior) -> Posterior:
-        if not isinstance(prior, GroupPrior):
-            raise TypeError(f"prior must be a sgdyn.GroupPrior; got {type(prior).__name__}.")
         return Posterior(self._likelihood, prior, self._sample.center, self._sample.scale)
 
     def _state(self) -> State:

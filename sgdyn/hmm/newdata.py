@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -9,15 +10,26 @@ import pandas as pd
 from scipy.special import ndtr, ndtri
 
 from sgdyn._base.checks import require_choice, show
+from sgdyn._base.formulas import Context
 from sgdyn._base.types import Floats, Integers
 from sgdyn.hmm.layout import TiledPanel, ranges
 from sgdyn.hmm.likelihood import Likelihood
-from sgdyn.hmm.panel import Panel, as_frame, find_keys
+from sgdyn.hmm.panel import Panel, as_frame, find_keys, plain_spelling
 
 if TYPE_CHECKING:
     from sgdyn.hmm.model import StrategicGroupHMM
 
 MOST_NEW_CELLS = 200_000_000
+
+
+class NewRows(NamedTuple):
+    """A user's new data, or None for the sample, and how to read them."""
+
+    exog: Any
+    context: Context
+    entity: Any = None
+    time: Any = None
+    history: bool = True
 
 
 class _Chains(NamedTuple):
@@ -28,7 +40,8 @@ class _Chains(NamedTuple):
     steps: Integers | slice
 
 
-def _chains(model: StrategicGroupHMM, exog: Any, entity: Any, time: Any, history: bool) -> _Chains:
+def _chains(model: StrategicGroupHMM, new: NewRows) -> _Chains:
+    exog, context, entity, time, history = new
     if exog is None:
         likelihood = model._likelihood
         return _Chains(model._panel, likelihood, slice(None))
@@ -36,15 +49,24 @@ def _chains(model: StrategicGroupHMM, exog: Any, entity: Any, time: Any, history
     known = [*frame.columns, *frame.index.names]
     if entity is None and time is None and {sample.entity_name, sample.time_name} <= set(known):
         entity, time = sample.entity_name, sample.time_name
-    keys = find_keys(frame, entity, time)
-    panel = Panel(_variables(model, frame, isinstance(exog, pd.DataFrame)), *keys, sample.grid)
+    named = isinstance(exog, pd.DataFrame | dict)
+    keys = find_keys(frame, entity, time, named)
+    panel = Panel(_variables(model, frame, named, context), *keys, sample.grid)
     if history and model.endog is not None:
         tiled, steps = _after_history(model, panel)
         return _Chains(panel, Likelihood(tiled, model._emission, model._rule), steps)
+    if history and panel.first_periods.min() > 0:
+        warnings.warn(
+            "This result's data were removed, so no firm can continue from its earlier rows. "
+            "Include them in the new data, or pass history=False.",
+            stacklevel=4,
+        )
     return _Chains(panel, Likelihood(sample.tile(panel), model._emission, model._rule), slice(None))
 
 
-def _variables(model: StrategicGroupHMM, frame: pd.DataFrame, named: bool) -> pd.DataFrame:
+def _variables(
+    model: StrategicGroupHMM, frame: pd.DataFrame, named: bool, context: Context
+) -> pd.DataFrame:
     names = model._sample.variables
     if not named:
         if frame.shape[1] != len(names):
@@ -54,13 +76,14 @@ def _variables(model: StrategicGroupHMM, frame: pd.DataFrame, named: bool) -> pd
         return frame[names]
     if model._variables is None:
         raise ValueError(f"The new data lack column {show(names[~names.isin(frame.columns)][0])}.")
-    return model._variables.evaluate(frame)
+    return model._variables.evaluate(frame, context)
 
 
 def _after_history(model: StrategicGroupHMM, panel: Panel) -> tuple[TiledPanel, Integers]:
     """Put each known firm's earlier rows from the sample in front of its new ones."""
     old = model._tiled
     firms = model._panel.entities.get_indexer(panel.entities)
+    _refuse_lookalikes(model._panel.entities, panel.entities[firms < 0])
     lead = np.where(firms < 0, 0, np.maximum(panel.first_periods - old.first_periods[firms], 0))
     lengths = lead + panel.lengths
     reused = np.minimum(lead, old.lengths[firms])
@@ -75,28 +98,30 @@ def _after_history(model: StrategicGroupHMM, panel: Panel) -> tuple[TiledPanel, 
     return TiledPanel(rows, steps, lengths, panel.first_periods - lead), own_steps
 
 
-def predict(
-    model: StrategicGroupHMM,
-    draws: Floats,
-    exog: Any = None,
-    which: str = "smoothed",
-    entity: Any = None,
-    time: Any = None,
-    history: bool = True,
-) -> pd.DataFrame:
+def _refuse_lookalikes(known: pd.Index, new: pd.Index) -> None:
+    if not len(new) or known.dtype.kind == new.dtype.kind == "i":
+        return
+    if (twins := plain_spelling(known).get_indexer(plain_spelling(new))).max() >= 0:
+        raise ValueError(
+            f"The new data have firm {show(new[twins.argmax()])} where the sample has "
+            f"{show(known[twins.max()])}. Spell them alike, or pass history=False."
+        )
+
+
+def predict(model: StrategicGroupHMM, draws: Floats, new: NewRows, which: str) -> pd.DataFrame:
     """Return each row's group probabilities, averaged over rows of values."""
     require_choice("which", which, ("smoothed", "filtered"))
-    panel, likelihood, steps = _chains(model, exog, entity, time, history)
+    panel, likelihood, steps = _chains(model, new)
     probabilities = getattr(likelihood.membership(draws), which)[steps]
     return pd.DataFrame(panel.by_row(probabilities), panel.index, model.groups)
 
 
 def forecast(
-    model: StrategicGroupHMM, draws: Floats, steps: int, which: str, alpha: float, exog: Any
+    model: StrategicGroupHMM, draws: Floats, steps: int, which: str, alpha: float, new: NewRows
 ) -> pd.DataFrame:
     """Forecast each firm for some periods after its last row, averaged over rows of values."""
     require_choice("which", which, ("membership", "mean", "interval"))
-    panel, likelihood, _ = _chains(model, exog, None, None, history=True)
+    panel, likelihood, _ = _chains(model, new)
     sample, tiled, rule = model._sample, likelihood.panel, model._rule
     refuse_too_many_cells(tiled.n_firms * steps * model.k_groups * len(sample.variables))
     periods = (tiled.first_periods + tiled.lengths)[:, None] + np.arange(steps)

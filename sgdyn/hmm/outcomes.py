@@ -25,6 +25,8 @@ class OutcomeTest:
         The F test that all means are equal.
     df : tuple of (int, float)
         Its degrees of freedom.
+    nobs, n_firms : int
+        The rows and the firms that have an outcome.
     """
 
     name: str
@@ -33,6 +35,8 @@ class OutcomeTest:
     statistic: float
     pvalue: float
     df: tuple[int, float]
+    nobs: int
+    n_firms: int
     alpha: float
 
     def summary(self) -> Summary:
@@ -50,8 +54,8 @@ class OutcomeTest:
             ],
             [
                 f"Equal means: F({self.df[0]}, {self.df[1]:.1f}) = {self.statistic:.2f}, "
-                f"p = {self.pvalue:.3g}. Errors are clustered by firm and allow for uncertain "
-                "membership."
+                f"p = {self.pvalue:.3g}, from {self.nobs:,} rows of {self.n_firms:,} firms. Errors "
+                "are clustered by firm and allow for uncertain membership."
             ],
         )
 
@@ -126,4 +130,6 @@ def test_outcome(
     statistic, degrees = float(wald) / (k - 1), (k - 1, float(df.min()))
     pvalue = float(stats.f.sf(statistic, *degrees))
     means, _ = infer(np.eye(k), groups)
-    return OutcomeTest(name, means, differences, statistic, pvalue, degrees, alpha)
+    return OutcomeTest(
+        name, means, differences, statistic, pvalue, degrees, len(outcome), len(starts), alpha
+    )

@@ -22,6 +22,8 @@ def as_frame(endog: Any) -> pd.DataFrame:
     """Return the variables as a frame; an (N, T, p) array gets an (entity, time) index."""
     if isinstance(endog, pd.DataFrame):
         return endog
+    if isinstance(endog, dict):
+        return pd.DataFrame(endog)
     if isinstance(endog, pd.Series):
         return endog.to_frame("y" if endog.name is None else endog.name)
     array = np.ma.filled(endog.astype(float), np.nan) if np.ma.isMA(endog) else np.asarray(endog)
@@ -36,18 +38,23 @@ def as_frame(endog: Any) -> pd.DataFrame:
     return pd.DataFrame(rows, index, [f"y{j + 1}" for j in range(rows.shape[1])], copy=False)
 
 
-def find_keys(frame: pd.DataFrame, entity: Any, time: Any) -> tuple[pd.Series, pd.Series]:
-    """Return each row's entity and time, from names, arrays or a two-level index."""
+def find_keys(
+    frame: pd.DataFrame, entity: Any, time: Any, labelled: bool = True
+) -> tuple[pd.Series, pd.Series]:
+    """Return each row's entity and time, from names, arrays or a two-level index.
+
+    A Series is matched to the frame by its index, if that is `labelled` by the user.
+    """
     if entity is None and time is None and frame.index.nlevels == 2:
         firms, times = (frame.index.get_level_values(level) for level in range(2))
         _refuse_swapped_levels(firms, times)
-        return _key(frame, firms, "entity"), _key(frame, times, "time")
+        return _key(frame, firms, "entity", False), _key(frame, times, "time", False)
     if entity is None or time is None:
         raise ValueError(
             "Say which firm and period each row belongs to: give both entity= and time=, an "
             "(entity, time) MultiIndex, or an (N, T, p) array."
         )
-    return _key(frame, entity, "entity"), _key(frame, time, "time")
+    return _key(frame, entity, "entity", labelled), _key(frame, time, "time", labelled)
 
 
 def without_keys(frame: pd.DataFrame, entity: Any, time: Any) -> pd.DataFrame:
@@ -72,7 +79,24 @@ def _refuse_swapped_levels(first: pd.Index, second: pd.Index) -> None:
         )
 
 
-def _key(frame: pd.DataFrame, key: Any, role: str) -> pd.Series:
+def align(column: Any, index: pd.Index, role: str, labelled: bool = True) -> pd.Series:
+    """Return one value for each row of an index, matching a Series by its labels."""
+    if labelled and isinstance(column, pd.Series) and not column.index.equals(index):
+        if column.index.has_duplicates or not index.isin(column.index).all():
+            raise ValueError(
+                f"The {role} has a different index from the data. Give it the same labels, or pass "
+                "an array in the order of the data's rows."
+            )
+        column = column.reindex(index)
+    if np.ndim(column) != 1 or len(column) != len(index):
+        raise ValueError(
+            f"The {role} must be a column with a value for each of {len(index):,} rows."
+        )
+    name = getattr(column, "name", None)
+    return pd.Series(column, name=role if name is None else name).set_axis(index)
+
+
+def _key(frame: pd.DataFrame, key: Any, role: str, labelled: bool) -> pd.Series:
     if _is_name(key):
         if key in frame.columns:
             require_unique([name for name in frame.columns if name == key], "columns")
@@ -80,14 +104,11 @@ def _key(frame: pd.DataFrame, key: Any, role: str) -> pd.Series:
         elif key in frame.index.names:
             key = frame.index.get_level_values(key)
         else:
-            raise ValueError(f"{role}={show(key)} is not a column or an index level of the data.")
-    if np.ndim(key) != 1 or len(key) != len(frame):
-        raise ValueError(f"{role} must have one value for each of the {len(frame):,} rows.")
-    labelled = isinstance(key, pd.Series) and not isinstance(frame.index, pd.RangeIndex)
-    if labelled and not key.index.equals(frame.index):
-        raise ValueError(f"{role} has a different index from the data. Align the two first.")
-    name = getattr(key, "name", None)
-    series = pd.Series(key, name=role if name is None else name).reset_index(drop=True)
+            raise ValueError(
+                f"{role}={show(key)} is not a column or an index level of the data. Its columns "
+                f"begin {', '.join(map(show, frame.columns[:8]))}."
+            )
+    series = align(key, frame.index, role, labelled).reset_index(drop=True)
     if series.dtype.kind == "O" and not isinstance(series.dtype, pd.PeriodDtype):
         blanks = [text for text in series.unique() if isinstance(text, str) and not text.strip()]
         series = series.mask(series.isin(blanks)) if blanks else series
@@ -163,20 +184,6 @@ class Panel:
         starts = np.searchsorted(self.observed_steps, np.cumsum(self.lengths) - self.lengths)
         return np.add.reduceat(~np.isnan(self.values)[self.observed_rows], starts, dtype=np.int32)
 
-    def align(self, column: Any, role: str) -> pd.Series:
-        """Return one value for each row of the input, matching a Series by its labels."""
-        if isinstance(column, pd.Series) and not column.index.equals(self.index):
-            if column.index.has_duplicates or not self.index.isin(column.index).any():
-                raise ValueError(f"The {role}'s index does not match that of the model's data.")
-            column = column.reindex(self.index)
-        if np.ndim(column) != 1 or len(column) != len(self.index):
-            raise ValueError(
-                f"The {role} must be a column with a value for each of the {len(self.index):,} "
-                "rows, such as data['roa']."
-            )
-        name = getattr(column, "name", None)
-        return pd.Series(column, name=role if name is None else name).set_axis(self.index)
-
     def by_row(self, by_step: np.ndarray, fill: float = np.nan) -> np.ndarray:
         """Pick each input row's entry from an array with one entry a step."""
         rows = by_step[self.step_of_row]
@@ -203,13 +210,16 @@ class Panel:
             )
 
 
+def plain_spelling(entities: pd.Index) -> pd.Index:
+    """Spell entities as text, without the differences of case and spacing that typing brings."""
+    text = entities.astype(str).str.normalize("NFKC").str.casefold()
+    return text.str.split().str.join(" ").str.removesuffix(".0")
+
+
 def _refuse_respellings(entities: pd.Index, name: Hashable) -> None:
-    if entities.dtype.kind != "O":
-        return
-    plain = entities.astype(str).str.normalize("NFKC").str.casefold().str.split().str.join(" ")
-    if plain.has_duplicates:
+    if entities.dtype.kind == "O" and (plain := plain_spelling(entities)).has_duplicates:
         one, other, *_ = entities[plain == plain[plain.duplicated()][0]]
         raise ValueError(
             f"Column {show(name)} holds both {show(one)} and {show(other)}. Spell one firm in one "
-            "way (.str.strip().str.lower()), or number the firms if they differ."
+            "way (.str.lower().str.split().str.join(' ')), or number the firms if they differ."
         )

@@ -90,9 +90,9 @@ class PeriodGrid:
         gaps = _gaps_within_firms(periods, firms)
         if gaps.size and np.mean(gaps <= 1) < 0.25:
             raise ValueError(
-                f"The dates in column {show(name)} fit only a grid of {self.spacing}, though a "
-                f"firm's rows are mostly {np.median(gaps):g} times as far apart. Give the period "
-                "itself, such as the fiscal year or `.dt.to_period('Q')`."
+                f"The dates in column {show(name)} are unevenly spaced, as when a firm changes its "
+                "fiscal year. Give the period itself: the fiscal year, `.dt.year` or "
+                "`.dt.to_period('Q')`."
             )
 
 
@@ -108,8 +108,11 @@ def _parse(times: pd.Index, plain_numbers: bool = False) -> pd.Index:
     text = times.astype(str).str.strip().str.upper()
     numbers = np.asarray(pd.to_numeric(text, errors="coerce"), dtype=np.float64)
     if (abs(numbers) < 2**53).all():
-        return _parse_numbers(numbers, plain_numbers)
+        return _parse_numbers(numbers, plain_numbers, times.name)
 
+    fiscal = text.str.extract(r"^(\d{4})[-/](?:\d\d)?(\d\d)$").astype(float).to_numpy()
+    if len(times) > 1 and ((fiscal[:, 0] + 1) % 100 == fiscal[:, 1]).all():
+        return pd.Index(fiscal[:, 0].astype(np.int64))
     text = text.str.replace(r"^Q([1-4])\W*(\d{4})$", r"\2Q\1", regex=True)
     text = text.str.replace(r"^(\d{4})\W*Q([1-4])$", r"\1Q\2", regex=True)
     if text.str.fullmatch(r"\d{4}Q[1-4]").all():
@@ -127,7 +130,7 @@ def _parse(times: pd.Index, plain_numbers: bool = False) -> pd.Index:
     return dates.tz_localize(None)
 
 
-def _parse_numbers(numbers: Floats, plain: bool) -> pd.Index:
+def _parse_numbers(numbers: Floats, plain: bool, name: object) -> pd.Index:
     """Read numbers, of which 20051, 2005.1, 200503 and 20050331 spell quarters and dates."""
     for factor in () if plain else (1, 10, 100):
         digits = (numbers * factor).round().astype(np.int64)
@@ -135,6 +138,11 @@ def _parse_numbers(numbers: Floats, plain: bool) -> pd.Index:
             continue
         text = pd.Index(digits).astype(str)
         if text.str.fullmatch(r"(18|19|20)\d\d[1-4]").all():
+            if (digits % 10).max() == 2 and np.ptp(digits) > 10:
+                raise ValueError(
+                    f"Column {show(name)} holds times such as {numbers.max():g}, which may be "
+                    "halves or quarters of a year. Number the periods, or write them as '2005Q2'."
+                )
             return pd.PeriodIndex(text.str[:4] + "Q" + text.str[4], freq="Q")
         if text.str.fullmatch(r"(18|19|20)\d\d(0[1-9]|1[0-2])").all():
             return pd.to_datetime(text, format="%Y%m")
@@ -199,5 +207,6 @@ def _refuse_empty_grid(periods: Integers, distinct: pd.Index, name: object) -> N
         raise ValueError(
             f"Column {show(name)} jumps from {show(distinct[first[jump]])} to "
             f"{show(distinct[first[jump + 1]])}, and no firm is seen in {empty:,} of its "
-            f"{occupied[-1] + 1:,} periods. Correct a mistyped time, or number the periods."
+            f"{occupied[-1] + 1:,} periods. Correct a mistyped time; or, if the times are uneven "
+            "(52-week years, date serials), give the year or the period's number."
         )

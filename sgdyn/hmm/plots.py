@@ -178,7 +178,7 @@ def plot_membership(
 
     image = np.zeros((len(firms), -(-sample.n_periods // stride), 4))
     pixels = colors[smoothed[steps].argmax(axis=1)]
-    pixels[:, 3] = smoothed[steps].max(axis=1) ** 1.5
+    pixels[:, 3] = smoothed[steps].max(axis=1).clip(0, 1) ** 1.5
     image[lines, tiled.period_of_step[steps] // stride] = pixels
     named = tiled.n_firms <= _MOST_NAMED_FIRMS
     fig, ax = axes(ax, fig, (6.4, min(1.4 + 0.22 * len(firms), 8.5) if named else 6))
@@ -279,8 +279,8 @@ def plot_trace(
     if names is None:
         names = [known[position] for position in self._mixing.ess_bulk.nsmallest(6).index]
     names = [names] if isinstance(names, str) else names
-    for name in set(names) - set(known):
-        raise ValueError(f"{name!r} is not a row of diagnostics(), such as {known[0]!r}.")
+    if unknown := set(names) - set(known):
+        raise ValueError(f"{unknown.pop()!r} is not a row of diagnostics(), such as {known[0]!r}.")
     fig = figure(fig, (7.5, 0.6 + 1.15 * len(names)))
     grid = fig.subplots(
         len(names), 2, squeeze=False, sharex="col", sharey="row", width_ratios=[5, 1]

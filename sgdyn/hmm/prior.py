@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import gammaln, multigammaln
 
@@ -17,7 +18,7 @@ class GroupPrior:
     """Prior for `StrategicGroupHMM.fit_gibbs`, with K groups and p variables.
 
     A prior that differs by group fixes the groups' labels. Otherwise they are numbered by
-    ascending mean of the first variable.
+    ascending mean of the first variable. Pandas objects are matched to the variables by name.
 
     Parameters
     ----------
@@ -46,6 +47,23 @@ class GroupPrior:
     transition_counts: ArrayLike = 1.0
     initial_counts: ArrayLike = 1.0
     standardize: bool = True
+
+
+def in_order(prior: GroupPrior, variables: pd.Index) -> GroupPrior:
+    """Return a prior of plain arrays, with pandas objects matched to the variables by name."""
+    arrays: dict[str, Any] = {}
+    for name, value in vars(prior).items():
+        if name in ("mean", "mean_cov", "cov_scale") and isinstance(
+            value, pd.Series | pd.DataFrame
+        ):
+            for axis in [value.ndim - 1] if name == "mean" else range(value.ndim):
+                if set(value.axes[axis]) != set(variables):
+                    raise ValueError(
+                        f"The prior's {name} must be labelled by {variables.tolist()}."
+                    )
+                value = value.reindex(variables, axis=axis)
+        arrays[name] = value if value is None or name == "standardize" else np.array(value, float)
+    return GroupPrior(**arrays)
 
 
 def _array(prior: GroupPrior, name: str, shape: tuple[int, ...], above: float = -np.inf) -> Floats:

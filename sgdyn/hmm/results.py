@@ -9,12 +9,14 @@ import numpy as np
 import pandas as pd
 
 from sgdyn._base.checks import require_alpha, require_integer, show, to_floats
+from sgdyn._base.formulas import caller_context
 from sgdyn._base.model import unsupported
 from sgdyn._base.summary import Summary
 from sgdyn._base.types import Floats, Integers, Seed
 from sgdyn.hmm import newdata, outcomes, plots, residuals, summary, switching
 from sgdyn.hmm.estimates import GroupEstimates
 from sgdyn.hmm.likelihood import Membership
+from sgdyn.hmm.panel import align
 
 # Questions that smooth the panel at many parameter values spend about this many operations.
 _AVERAGING_OPERATIONS = 3e9
@@ -23,7 +25,7 @@ _AVERAGING_OPERATIONS = 3e9
 class GroupResults(GroupEstimates):
     """Results of `StrategicGroupHMM`, from either fit."""
 
-    _LASTING: ClassVar[tuple[str, ...]] = ("llf", "_sizes", "_autocorrelation")
+    _LASTING: ClassVar[tuple[str, ...]] = ("llf", "llnull", "_sizes", "_autocorrelation")
 
     get_prediction = unsupported
     plot_profiles = plots.plot_profiles
@@ -55,6 +57,12 @@ class GroupResults(GroupEstimates):
     def llf(self) -> float:
         """The log-likelihood at `params`."""
         return self.model.loglike(self.params)
+
+    @cached_property
+    def llnull(self) -> float:
+        """The highest log-likelihood with one group."""
+        self.model._require_data()
+        return self.model._with(k_groups=1, dynamics="static").fit(disp=False).llf
 
     @cached_property
     def _membership(self) -> Membership:
@@ -181,8 +189,9 @@ class GroupResults(GroupEstimates):
         """
         require_alpha(alpha)
         likelihood, panel = self.model._likelihood, self.model._panel
-        require_integer("k_groups", self.model.k_groups, 2)
-        column = panel.align(outcome, "outcome")
+        if self.model.k_groups < 2:
+            raise ValueError("Comparing outcomes takes at least two groups.")
+        column = align(outcome, panel.index, "outcome")
         values = to_floats(column.to_frame())[panel.observed_rows, 0]
         steps = panel.observed_steps[~np.isnan(values)]
         if not steps.size or np.nanmin(values) == np.nanmax(values):
@@ -245,17 +254,19 @@ class GroupResults(GroupEstimates):
         exog : DataFrame or array, optional
             New rows, in the form that the model was built from. By default, the sample.
         which : {"smoothed", "filtered"}, default "smoothed"
+            Given all of the firm's rows in `exog`, or those up to each period.
         entity, time : str or array, optional
             As in the model's constructor. By default, the columns of the same names.
         history : bool, default True
-            Let a firm of the sample continue from its earlier rows there, if the result has them.
+            Let a firm of the sample continue from its earlier rows there. Later ones are not used.
 
         Returns
         -------
         DataFrame
             One column a group, under the index of `exog`.
         """
-        return newdata.predict(self.model, self._averaged, exog, which, entity, time, history)
+        new = newdata.NewRows(exog, caller_context(), entity, time, history)
+        return newdata.predict(self.model, self._averaged, new, which)
 
     def forecast(
         self, steps: int = 1, which: str = "membership", *, alpha: float = 0.05, exog: Any = None
@@ -280,7 +291,8 @@ class GroupResults(GroupEstimates):
         """
         require_alpha(alpha)
         steps = require_integer("steps", steps, 1, 10_000)
-        return newdata.forecast(self.model, self._averaged, steps, which, alpha, exog)
+        new = newdata.NewRows(exog, caller_context())
+        return newdata.forecast(self.model, self._averaged, steps, which, alpha, new)
 
     def _values_to_simulate(self, rng: np.random.Generator) -> Floats:
         return self._values

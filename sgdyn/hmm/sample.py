@@ -10,10 +10,11 @@ import pandas as pd
 from sgdyn._base.checks import refuse_cells, require_full_rank, show
 from sgdyn._base.types import Floats, Integers
 from sgdyn._native import hmm_kernels
-from sgdyn.hmm.layout import TiledPanel
+from sgdyn.hmm.layout import TiledPanel, ranges
 from sgdyn.hmm.panel import Panel
 from sgdyn.hmm.periods import PeriodGrid
 
+MOST_PERIODS_BY_PERIOD = 1000
 # Squares, and products of four standardised values, must not overflow.
 _LARGEST_VALUE = 1e70
 _SMALLEST_SPREAD = 1e-70
@@ -35,6 +36,10 @@ class Sample:
     n_dropped_rows: int
     n_gaps: int
     n_missing_cells: int
+    # The first period that no firm is seen moving into, or the number of periods
+    first_unlinked_period: int
+    # Each variable's largest share of its sum of squares that comes from one row
+    leverage: Floats
 
     @classmethod
     def of(cls, panel: Panel) -> Self:
@@ -46,7 +51,7 @@ class Sample:
             )
         _refuse_huge_values(panel)
         missing = np.isnan(rows)
-        center, scale = np.empty((2, len(names)))
+        center, scale, leverage = np.empty((3, len(names)))
         for j, name in enumerate(names):
             column = rows[:, j][~missing[:, j]]
             if not column.size:
@@ -55,12 +60,25 @@ class Sample:
             center[j], scale[j] = column.mean(), column.std()
             if scale[j] < _SMALLEST_SPREAD:
                 raise ValueError(f"Column {show(name)} varies by only {scale[j]:.3g}. Rescale it.")
+            low, high = column.min(), column.max()
+            if len(column) > 10 and ((column == low) | (column == high)).all():
+                raise ValueError(
+                    f"Column {show(name)} takes only the values {low:.10g} and {high:.10g}, on "
+                    "which normal groups collapse. Leave it out, and compare the groups on it "
+                    "with test_outcome."
+                )
+            leverage[j] = (max(high - center[j], center[j] - low) / scale[j]) ** 2 / len(column)
         complete = rows[~missing.any(axis=1)] if missing.any() else rows
         if len(complete) > 2 * len(names):
             varying = (complete != complete[0]).any(axis=0)
             require_full_rank(
                 complete if varying.all() else complete[:, varying], names[varying], center=True
             )
+        n_periods = int((panel.first_periods + panel.lengths).max())
+        steps = panel.observed_steps
+        periods = ranges(panel.first_periods, panel.lengths)
+        moves = (np.diff(steps) == 1) & ~np.isin(steps[1:], np.cumsum(panel.lengths))
+        linked = np.bincount(periods[steps[1:][moves]], minlength=n_periods + 1)[1:] > 0
         return cls(
             variables=names,
             entity_name=panel.entity.name,
@@ -68,13 +86,39 @@ class Sample:
             grid=panel.grid,
             center=center,
             scale=scale,
-            n_periods=int((panel.first_periods + panel.lengths).max()),
+            n_periods=n_periods,
             n_firms=len(panel.lengths),
             n_rows=len(rows),
             n_dropped_rows=len(panel.index) - len(rows),
             n_gaps=int(panel.lengths.sum()) - len(rows),
             n_missing_cells=int(missing.sum()),
+            first_unlinked_period=int(linked.argmin()) + 1,
+            leverage=leverage,
         )
+
+    @property
+    def outlying_variable(self) -> int | None:
+        """The position of a variable whose variance comes largely from one row."""
+        worst = int(self.leverage.argmax())
+        return worst if self.leverage[worst] > max(0.2, 25 / self.n_rows) else None
+
+    def require_moves(self, dynamics: str) -> None:
+        """Refuse dynamics whose transition matrices the panel says nothing about."""
+        if dynamics in ("markov", "by_period") and self.n_rows == self.n_firms:
+            raise ValueError(
+                "No firm has more than one row, so no move can be seen. Use dynamics='static'."
+            )
+        if dynamics == "by_period" and self.first_unlinked_period < self.n_periods:
+            before, after = self.period_labels(self.first_unlinked_period + np.array([-1, 0]))
+            raise ValueError(
+                f"No firm has rows in both {before} and {after}, so dynamics='by_period' cannot "
+                "estimate the matrix between them."
+            )
+        if dynamics == "by_period" and self.n_periods > MOST_PERIODS_BY_PERIOD:
+            raise ValueError(
+                f"dynamics='by_period' takes up to {MOST_PERIODS_BY_PERIOD:,} periods; the panel "
+                f"has {self.n_periods:,}."
+            )
 
     def period_labels(self, periods: Integers | None = None) -> pd.Index:
         """Label some periods, or all of the sample's."""
@@ -110,19 +154,26 @@ def _refuse_huge_values(panel: Panel) -> None:
     refuse_cells(huge, panel.values, labels, f"the limit is {_LARGEST_VALUE:g}.")
 
 
-def explain_collapse(panel: Panel, k_groups: int) -> str:
+def explain_collapse(sample: Sample, panel: Panel, k_groups: int) -> str:
     """Say why every run of EM may have ended in a collapsed group."""
     message = f"The data do not support {k_groups} groups: in every run, one of them collapsed"
     rows = pd.DataFrame(panel.values[panel.observed_rows])
+    if (j := sample.outlying_variable) is not None:
+        row = (rows[j] - sample.center[j]).abs().idxmax()
+        return (
+            f"{message}, probably on an outlier. Column {show(panel.variables[j])} is "
+            f"{rows[j][row]:.10g} in row {show(panel.index[panel.observed_rows[row]])}. Correct "
+            "that cell, set it to NaN, or take logarithms."
+        )
     commonest = [column.value_counts(normalize=True).head(1) for _, column in rows.items()]
     j = int(np.argmax([share.iloc[0] for share in commonest]))
     if commonest[j].iloc[0] * len(rows) > rows.shape[1] + 1 and commonest[j].iloc[0] >= 0.05:
         return (
             f"{message} on tied values. Column {show(panel.variables[j])} is "
             f"{commonest[j].index[0]:.10g} in {commonest[j].iloc[0]:.0%} of rows. Leave it out, "
-            "use covariance='tied', or use fit_gibbs, whose prior prevents this."
+            "or use covariance='tied'."
         )
     return (
-        f"{message} on a few of the {len(rows):,} rows. Look for outliers, or use fewer groups, "
-        "covariance='tied', or fit_gibbs, whose prior prevents this."
+        f"{message} on a few of the {len(rows):,} rows. Look for outliers, or use fewer groups or "
+        "covariance='tied'."
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,9 @@ _MOST_ROUNDS = 40
 # A larger panel is searched on a sample of about this many rows, or this many for each value.
 _SAMPLE_ROWS = 10_000
 _SAMPLE_ROWS_PER_VALUE = 2
+_MOST_SAMPLES = 5
+# A sample's maxima within this of its best are climbed on the whole panel.
+_RIVAL_GAP = 50
 
 
 @dataclass
@@ -63,26 +67,41 @@ def describe(likelihood: Likelihood, engine: hmm_kernels.Engine, values: Floats)
     return Mode(values, engine.loglike, sizes, sizes.min() < 2 * likelihood.emission.least_rows)
 
 
+class Search(NamedTuple):
+    """The local maxima found, the best first, and the number of runs; none if all collapsed."""
+
+    modes: list[Mode]
+    runs: int
+
+
 def search(
     likelihood: Likelihood,
     n_starts: int,
     rng: np.random.Generator,
     n_jobs: int,
     progress: Progress,
-) -> list[Mode]:
-    """Return the local maxima found, the best first; none if every run collapsed."""
+) -> Search:
+    """Search a panel, or samples of it until one brings no better maximum of the whole."""
     wanted = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_VALUE * likelihood.emission.size)
     sample = likelihood.sample(wanted, rng)
-    modes = _explore(sample, n_starts, rng, n_jobs, progress)
     if sample is likelihood:
-        return modes
-    rivals = [mode for mode in modes[:_PARENTS] if modes[0].loglike - mode.loglike < 50]
-    carried: list[Mode] = []
+        return _explore(likelihood, n_starts, rng, n_jobs, progress)
+    modes: list[Mode] = []
+    runs = 0
     with likelihood.threaded(n_jobs, guarded=True) as engine:
-        for mode in rivals:
-            finished = _finish(likelihood, engine, mode.values, progress)
-            carried += [replace(whole, found=mode.found) for whole in finished]
-    return merge([], carried)
+        for attempt in range(_MOST_SAMPLES):
+            found, count = _explore(sample, n_starts // 2 + 1, rng, n_jobs, progress)
+            best, runs = modes[0] if modes else None, runs + count
+            for mode in found[:_PARENTS]:
+                if found[0].loglike - mode.loglike < _RIVAL_GAP:
+                    finished = _finish(likelihood, engine, mode.values, progress)
+                    modes = merge(modes, [replace(whole, found=mode.found) for whole in finished])
+            if attempt and (not modes or modes[0] is best):
+                break
+            # A small group that the sample missed shows as rows that fit badly.
+            fit = likelihood.membership(modes[0].values).loglike if modes else None
+            sample = likelihood.sample(wanted, rng, fit)
+    return Search(modes, runs)
 
 
 def merge(modes: list[Mode], new: list[Mode]) -> list[Mode]:
@@ -103,7 +122,7 @@ def _explore(
     rng: np.random.Generator,
     n_jobs: int,
     progress: Progress,
-) -> list[Mode]:
+) -> Search:
     starts = Starts(likelihood)
 
     def one_round(modes: list[Mode], n_runs: int) -> list[Mode]:
@@ -116,16 +135,14 @@ def _explore(
         return merge(modes, [mode for batch in found for mode in batch])
 
     if likelihood.k_groups == 1:
-        return one_round([], 1)
-    modes = one_round([], (n_starts + 1) // 2)
-    idle = 0
-    for _ in range(_MOST_ROUNDS):
+        return Search(one_round([], 1), 1)
+    size = (n_starts + 1) // 2
+    modes, rounds, idle = one_round([], size), 1, 0
+    while idle < _patience(modes) and rounds < _MOST_ROUNDS:
         best = modes[0] if modes else None
-        modes = one_round(modes, (n_starts + 1) // 2)
+        modes, rounds = one_round(modes, size), rounds + 1
         idle = idle + 1 if not modes or modes[0] is best else 0
-        if idle >= _patience(modes):
-            break
-    return modes
+    return Search(modes, rounds * size)
 
 
 def _patience(modes: list[Mode]) -> int:

@@ -60,13 +60,14 @@ class GroupSelection:
     notes: list[str]
 
     @property
-    def _criteria(self) -> list[str]:
-        return [name for name in _CRITERIA if name in self.table and self.table[name].notna().any()]
-
-    @property
     def best(self) -> dict[str, Any]:
         """The label of the model that each criterion prefers."""
-        return {name: (self.table[name] * _CRITERIA[name][1]).idxmax() for name in self._criteria}
+        table = self.table.dropna(axis=1, how="all")
+        return {
+            name: (table[name] * sign).idxmax()
+            for name, (_, sign) in _CRITERIA.items()
+            if name in table
+        }
 
     def summary(self, title: str = "Choice of a group model") -> Summary:
         """Return the table, with each criterion's choice starred."""
@@ -90,7 +91,19 @@ class GroupSelection:
                 "then stand in for lasting differences between firms, so the criteria overstate "
                 "the number of groups: weigh how distinct and interpretable they are."
             )
-        return Summary([Table(rows, header, title)], notes)
+        return Summary([Table(rows, header, title), *self._errors()], notes)
+
+    def _errors(self) -> list[Table]:
+        labels = {
+            "heldout_se": "held-out, from the best",
+            "log_marginal_se": "log marg., Monte Carlo",
+        }
+        errors = self.table.filter(list(labels)).dropna(how="all")
+        rows = [
+            [_spell(label), *(f"{error:.2f}" for error in row)] for label, row in errors.iterrows()
+        ]
+        header = ["groups", *(labels[name] for name in errors)]
+        return [Table(rows, header, "Standard errors")] if errors.size else []
 
     def __repr__(self) -> str:
         return str(self.summary())
@@ -173,6 +186,8 @@ def select_groups(
     GroupSelection
         With ``table``, ``results``, ``best``, ``summary()`` and ``plot()``.
     """
+    if not isinstance(model, StrategicGroupHMM):
+        raise TypeError("select_groups takes a StrategicGroupHMM; for a result, pass its .model.")
     given = {"k_groups": k_groups, "dynamics": dynamics, "covariance": covariance}
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     varied = [
@@ -202,7 +217,7 @@ def select_groups(
                 rows[label] = {"n_params": rival.nparams}
                 notes.append(f"{_spell(label)}: {error}")
                 continue
-            rows[label] = _criteria(result)
+            rows[label] = _table_row(result)
             if not result.converged:
                 notes.append(f"{_spell(label)}: the fit has not converged.")
             if fold_of_firm is not None:
@@ -227,7 +242,7 @@ def select_groups(
     return GroupSelection(table, results, notes)
 
 
-def _criteria(result: MLResults) -> dict[str, float]:
+def _table_row(result: MLResults) -> dict[str, float]:
     return {
         "llf": result.llf,
         "n_params": len(result.params),
@@ -263,7 +278,7 @@ def _score_fold(
     training, testing = (
         likelihood.on(likelihood.panel.select(np.flatnonzero(firms))) for firms in (~fold, fold)
     )
-    modes = search.search(training, _STARTS_PER_FOLD, rng, 1, progress.silent())
+    modes = search.search(training, _STARTS_PER_FOLD, rng, 1, progress.silent()).modes
     if not modes:
         return np.full(testing.panel.n_firms, np.nan)
     values, rule = modes[0].values, likelihood.rule

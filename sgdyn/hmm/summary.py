@@ -143,19 +143,26 @@ def _data_notes(result: GroupResults) -> list[str]:
         "Missing cells in rows that were used": sample.n_missing_cells,
     }
     notes += [f"{what}: {count:,}." for what, count in counts.items() if count]
+    if (outlying := sample.outlying_variable) is not None:
+        notes.append(
+            f"One row holds {sample.leverage[outlying]:.0%} of the variance of "
+            f"{sample.variables[outlying]}, and may have taken a group. Check that cell, or take "
+            "logarithms."
+        )
     for group, size in result.sizes.items():
-        if size < 1:
-            notes.append(f"{group_label(group)} is empty, so it shows the prior. Try fewer groups.")
+        if size < 0.5:
+            notes.append(f"Empty, and so only the prior: {group_label(group)}. Try fewer groups.")
+        elif size < 2 * max(result.model._emission.least_rows, 2):
+            notes.append(f"Too few rows to be trusted: {group_label(group)}, with {size:.1f}.")
     correlations, pairs = np.nan_to_num(result._autocorrelation)
     j = correlations.argmax()
     notable = correlations[j] > max(_NOTABLE_AUTOCORRELATION, _NOTABLE_Z / np.sqrt(pairs[j] + 1))
     if notable and result.cov_type != "cluster":
-        clustering = result.cov_type == "nonrobust" and len(result.params) < sample.n_firms
         notes.append(
             f"Residuals are autocorrelated within firms, up to {correlations[j]:.2f} for "
             f"{sample.variables[j]}. The model takes rows as independent given their groups, so "
             "the intervals are too narrow, and criteria favour too many groups."
-            + " fit(cov_type='cluster') allows for it."
-            * clustering
         )
+        if result.cov_type == "nonrobust" and len(result.params) < sample.n_firms:
+            notes[-1] += " fit(cov_type='cluster') allows for it."
     return notes

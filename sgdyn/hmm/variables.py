@@ -1,6 +1,6 @@
 """The formula that lists a panel's variables."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -35,12 +35,14 @@ class Variables:
             parts.append(_spread(values, rows))
         return cls(terms), pd.concat(parts, axis=1).set_axis(data.index)
 
-    def evaluate(self, data: pd.DataFrame) -> pd.DataFrame:
-        """Evaluate the variables on new rows."""
+    def evaluate(self, data: pd.DataFrame, context: Context) -> pd.DataFrame:
+        """Evaluate the variables on new rows. `context` has the functions that saving dropped."""
         parts = []
         for term in self.terms:
             columns, rows = _inputs(term.formula, data)
-            parts.append(_spread(term.evaluate(columns), rows))
+            parts.append(
+                _spread(replace(term, context={**context, **term.context}).evaluate(columns), rows)
+            )
         return pd.concat(parts, axis=1).set_axis(data.index)
 
     def state(self) -> list[dict[str, Any]]:

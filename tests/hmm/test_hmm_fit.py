@@ -144,16 +144,51 @@ def test_too_many_groups_end_in_a_clear_error_or_a_reported_empty_group():
         model.fit()
     posterior = model.fit_gibbs(draws=200)
     assert np.isfinite(posterior.params).all()
-    assert "is empty" in str(posterior.summary())
+    assert "Empty, and so only the prior" in str(posterior.summary())
 
 
 def test_a_collapse_on_ties_names_the_column():
     panel, groups = two_groups(distance=8).simulate(np.random.default_rng(0), 60, 6)
-    panel[:, :, 1] = groups
+    panel[:, :, 1] *= groups
     model = StrategicGroupHMM(panel, 2)
     start = two_groups(distance=8).params(model)
     with pytest.raises(ValueError, match=r"tied values\. Column 'y2' is 0"):
         model.fit(start)
+
+
+def test_an_outlier_is_named_by_both_fits():
+    panel = two_groups().simulate(np.random.default_rng(0), 60, 6)[0]
+    panel[7, 2, 1] = 400
+    model = StrategicGroupHMM(panel, 2)
+    with pytest.raises(ValueError, match=r"outlier\. Column 'y2' is 400 in row \(7, 2\)"):
+        model.fit()
+    notes = " ".join(model.fit_gibbs(200).summary().notes)
+    assert "One row holds 100% of the variance of y2" in notes
+    assert "Too few rows to be trusted" in notes
+
+
+def test_the_search_finds_a_group_too_rare_for_its_first_sample():
+    rng = np.random.default_rng(0)
+    groups = np.repeat([0, 1, 2], [4500, 5497, 3])[:, None].repeat(5, axis=1)
+    panel = rng.normal(size=(*groups.shape, 2)) + np.array([[0, 0], [3, 0], [1, 12]])[groups]
+    for seed in range(2):
+        assert StrategicGroupHMM(panel, 3).fit(starts=16, rng=seed).sizes.round().min() == 15
+
+
+@pytest.mark.parametrize("reps", [40, pytest.param(500, marks=pytest.mark.slow)])
+def test_intervals_cover_when_most_moves_are_never_seen(reps):
+    neighbours = np.eye(5, k=1) + np.eye(5, k=-1)
+    matrix = 0.97 * np.eye(5) + 0.03 * neighbours / neighbours.sum(axis=1, keepdims=True)
+    truth = Truth(8.0 * np.arange(5)[:, None], np.ones((5, 1, 1)), np.full(5, 0.2), matrix[None])
+    rng, hits = np.random.default_rng(0), []
+    for _ in range(reps):
+        model = StrategicGroupHMM(truth.simulate(rng, 63, 12)[0], 5)
+        result = model.fit(truth.params(model))
+        tables = pd.concat([result.interval("mobility"), result.interval("stationary")])
+        targets = [0.15 / 4, *np.array([1, 2, 2, 2, 1]) / 8]
+        hits.append((tables.lower <= targets) & (targets <= tables.upper))
+    print(np.mean(hits, axis=0))
+    assert np.mean(hits, axis=0).min() > 0.95 - 3 * np.sqrt(0.95 * 0.05 / reps)
 
 
 def test_penn_world_table_with_its_missing_cells(real_data):

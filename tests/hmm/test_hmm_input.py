@@ -64,6 +64,7 @@ TIMES = {
     "text": lambda t: (t + 5).astype(str) + " ",
     "categorical": lambda t: (2000 + t).astype("category"),
     "nullable": lambda t: (2000 + t).astype("Int64"),
+    "fiscal years": lambda t: (2000 + t).astype(str) + "-0" + (t + 1).astype(str),
     "periods": quarters,
     "2005Q1": lambda t: quarters(t).astype(str),
     "Q1 2005": lambda t: quarters(t).strftime("Q%q %Y"),
@@ -154,6 +155,8 @@ def with_cell(column, value):
         (with_cell("t", 20100), "jumps from 7 to 20100"),
         (with_cell("t", "later"), "Column 't' holds 'later'"),
         (with_cell("firm", "5 "), "holds both 5 and '5 '"),
+        (lambda frame: frame.assign(b=frame.firm % 2), "Column 'b' takes only the values 0 and 1"),
+        (lambda frame: frame.assign(t=20001 + frame.t // 2 * 10 + frame.t % 2), "halves"),
         (lambda frame: frame.assign(b=0.1), "Column 'b' is constant"),
         (lambda frame: frame.assign(b=np.nan), "'.?b.?' is missing in every row"),
         (lambda frame: frame.assign(b=3 - 2 * frame.a), "Column 'b' is collinear with 'a'"),
@@ -206,4 +209,13 @@ def test_bad_options_are_refused(data):
     with pytest.raises(ValueError, match="swaplevel"):
         StrategicGroupHMM(data.rename(columns={"t": "year"}).set_index(["year", "firm"]), 2)
     with pytest.raises(ValueError, match="different index"):
-        StrategicGroupHMM(data[["a", "b"]], 2, entity=data.firm.sort_index(), time=data.t)
+        StrategicGroupHMM(data[["a", "b"]], 2, entity=data.firm.iloc[1:], time=data.t)
+    with pytest.raises(ValueError, match="no move can be seen"):
+        build(data[data.t == 2])
+    with pytest.raises(ValueError, match="No firm has rows in both 2 and 3"):
+        build(data, dynamics="by_period")
+
+
+def test_keys_given_as_series_are_matched_by_label(data):
+    data = data.reset_index(drop=True)
+    assert_same(StrategicGroupHMM(data[["a", "b"]], 2, entity=data.firm[::-1], time=data.t[::-1]))

@@ -96,6 +96,7 @@ def test_every_summary_fits_a_terminal(banks, k, dynamics, fit):
     text = str(result.summary())
     assert max(map(len, text.splitlines())) <= 78
     assert "nan" not in text
+    assert result.llnull == pytest.approx(StrategicGroupHMM(frame, 1).fit().llf)
 
 
 def test_switch_probabilities_match_enumeration():
@@ -174,10 +175,17 @@ def test_new_periods_continue_a_firms_history(banks):
     strangers = late.assign(bank="new " + late.bank)
     assert_allclose(result.predict(strangers), result.predict(late, history=False))
     assert abs(result.predict(strangers) - result.predict(late)).max(axis=None) > 0.05
+    with pytest.raises(ValueError, match="where the sample has 'sim"):
+        result.predict(late.assign(bank=late.bank + " "))
+    with pytest.raises(ValueError, match="different index"):
+        result.test_outcome(early.roa.reset_index(drop=True))
     with pytest.raises(ValueError, match="off the grid"):
         result.predict(late.assign(year=late.year + 0.5))
     with pytest.raises(ValueError, match="above the limit"):
         result.predict(late.assign(year=late.year + 10**7))
+    result.remove_data()
+    with pytest.warns(UserWarning, match="data were removed"):
+        result.predict(late)
 
 
 def test_predicting_the_sample_repeats_the_fit(result, banks):

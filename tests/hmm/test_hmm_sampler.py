@@ -1,6 +1,7 @@
 from itertools import product
 
 import numpy as np
+import pandas as pd
 import pytest
 from hmm_reference import Truth, punch_holes, real_model, two_groups
 from numpy.testing import assert_allclose, assert_array_equal
@@ -184,7 +185,7 @@ def test_two_modes_get_their_exact_weights(two_modes):
     result, groups, joint = two_modes
     exact = softmax(joint) @ (groups[:, 4] == groups[:, 0])
     assert 0.6 < exact < 0.8
-    assert result.n_modes == 2
+    assert result.modes.share.tolist() == pytest.approx([exact, 1 - exact], abs=0.07)
     lower_means = result.draws["means"][..., 0].min(axis=-1)
     assert np.mean(lower_means > -4.5) == pytest.approx(exact, abs=0.04)
 
@@ -304,6 +305,22 @@ def test_a_prior_that_differs_by_group_fixes_the_labels(model):
 def test_bad_priors_are_named(model, options, message):
     with pytest.raises(ValueError, match=message):
         model.fit_gibbs(prior=GroupPrior(**options))
+
+
+def test_a_labelled_prior_is_matched_by_name(model):
+    priors = [GroupPrior(mean, 0.01) for mean in ([1, -1], pd.Series({"y2": -1, "y1": 1}))]
+    assert_array_equal(*(model.fit_gibbs(20, 10, prior=prior).params for prior in priors))
+    with pytest.raises(ValueError, match="must be labelled by"):
+        model.fit_gibbs(prior=GroupPrior(pd.Series({"y1": 0, "other": 0})))
+
+
+def test_the_summary_says_when_the_prior_decides(model):
+    def notes(prior):
+        return " ".join(model.fit_gibbs(100, 20, prior=prior).summary().notes)
+
+    assert "prior" not in notes(GroupPrior())
+    assert "The prior supplies" in notes(GroupPrior(cov_scale=200))
+    assert "mean of y2 is far from all the data" in notes(GroupPrior([0, 20], 1))
 
 
 def test_too_many_draws_are_refused_at_once(model):
