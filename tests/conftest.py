@@ -5,11 +5,19 @@ from pathlib import Path
 import matplotlib
 import pandas as pd
 import pytest
+from threadpoolctl import threadpool_limits
 
 # `python -m pytest` puts the checkout on the path, where the kernels are not compiled.
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 matplotlib.use("Agg")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_blas_thread():
+    """The references make many tiny BLAS calls, which threads only slow down."""
+    with threadpool_limits(1):
+        yield
 
 
 @pytest.fixture(scope="session")
