@@ -56,7 +56,11 @@ def one_step(
     if np.isnan(covariance).any():
         # The likelihood need not be concave across a boundary. The margins and the pairs are
         # orthogonal at independence, and each block is concave by itself.
-        information = block_diag(-fit.independent.point.hessian, information[pairs, pairs])
+        among_pairs = information[pairs, pairs]
+        if likelihood.kernel is None:
+            # A copula's block is diagonal, and can be convex where the matrix is on its bound.
+            among_pairs = np.abs(among_pairs)
+        information = block_diag(-fit.independent.point.hessian, among_pairs)
         covariance = _invert(information, free)
     step, plain = covariance @ gradient, covariance
     if variance is not None:

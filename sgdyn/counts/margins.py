@@ -284,7 +284,11 @@ def _refuse_flat_dispersion(likelihood: Likelihood, solution: Solution) -> None:
     logs = solution.x[own.blocks(regressors)["dispersion"]] @ regressors["dispersion"]
     if not solution.converged and np.abs(logs).max() > _WILD_LOG_DISPERSION:
         raise NoOptimum(role="dispersion")
-    _refuse_separation(likelihood, solution.point, "mean")
+    try:
+        _refuse_separation(likelihood, solution.point, "mean")
+    except Separation:
+        # The fit with one dispersion found none, so the coefficients are following the dispersion.
+        raise NoOptimum(role="dispersion") from None
 
 
 def _refuse_separation(likelihood: Likelihood, point: Point, role: str) -> None:

@@ -1,12 +1,11 @@
 """The tables and notes of a joint count summary."""
 
-import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sgdyn._base.summary import WIDTH, Summary, Table, facts_table, number
+from sgdyn._base.summary import Summary, Table, facts_table, number, wrapped_table
 from sgdyn.counts.choice import COPULA, NARROWEST_RANGE
 from sgdyn.counts.copula import LARGEST_CORRELATION
 
@@ -89,7 +88,7 @@ def _coefficients(
         header.insert(2, "one-step")
         for name, row in zip(names, rows, strict=True):
             row.insert(2, "" if name in result.held else number(result.params_one_step[name]))
-    return _fitted_table(rows, header, title)
+    return wrapped_table(rows, header, title)
 
 
 def _ranges(result: "SarmanovResults", pairs: list[str]) -> Table:
@@ -104,18 +103,7 @@ def _ranges(result: "SarmanovResults", pairs: list[str]) -> Table:
     if model.dependence == "omega" and model.kernel != COPULA:
         columns["min omega"], columns["max omega"] = result._dependence["ranges"].T
     rows = [[pair, *map(number, row)] for pair, *row in zip(pairs, *columns.values(), strict=True)]
-    return _fitted_table(rows, ["", *columns], "Correlation and its attainable range")
-
-
-def _fitted_table(rows: list[list[str]], header: list[str], title: str) -> Table:
-    """Build a table, carrying a label that would make it too wide over to further lines."""
-    columns = list(zip(header, *rows, strict=True))[1:]
-    room = max(WIDTH - sum(max(map(len, column)) + 1 for column in columns), 8)
-    lines = []
-    for label, *cells in rows:
-        first, *rest = textwrap.wrap(label, room, subsequent_indent=" ") or [""]
-        lines += [[first, *cells], *([part, *[""] * len(cells)] for part in rest)]
-    return Table(lines, header, textwrap.shorten(title, WIDTH, placeholder="..."))
+    return wrapped_table(rows, ["", *columns], "Correlation and its attainable range")
 
 
 def _kernel_notes(result: "SarmanovResults") -> Iterator[str]:

@@ -9,8 +9,8 @@ from sgdyn._base.checks import require_choice, require_unique, show
 from sgdyn._base.formulas import Context
 from sgdyn._base.model import Model
 from sgdyn._base.types import Floats
-from sgdyn.counts.bracket import consecutive_slices, count_pairs
-from sgdyn.counts.choice import KERNELS, joint_law
+from sgdyn.counts.bracket import consecutive_slices, count_pairs, pair_matrix
+from sgdyn.counts.choice import COPULA, KERNELS, joint_law
 from sgdyn.counts.distribution import Distribution
 from sgdyn.counts.jets import Jet
 from sgdyn.counts.law import JointLaw
@@ -166,4 +166,11 @@ class Structure(Model):
             if value <= 0 if own.family.poisson_dispersion else value < 0:
                 name = self.param_names[place]
                 raise ValueError(f"Parameter {show(name)} must be positive; got {value:g}.")
+        if self.kernel == COPULA:
+            matrix = pair_matrix(vector[self._blocks[-1]], len(self.count_names))
+            if np.linalg.eigvalsh(matrix)[0] <= 0:
+                raise ValueError(
+                    "The copula's omegas must form a positive definite correlation matrix; got "
+                    f"{vector[self._blocks[-1]]}."
+                )
         return vector

@@ -11,7 +11,12 @@ from sgdyn import SarmanovCount
 from sgdyn.counts.gamma_count import GammaCount
 from sgdyn.counts.waiting import WaitingTime
 
-CASES = [(family, kernel) for family in reference.FAMILIES for kernel in reference.kernels(family)]
+CASES = [
+    (family, kernel)
+    for family in reference.FAMILIES
+    for kernel in reference.kernels(family)
+    if kernel != "independent"
+]
 
 
 def full_model(family, kernel, zeros, n_counts=2):
@@ -134,7 +139,7 @@ def simulate(rng, family, kernel, params, exog, **options):
     return model._law(params, model._rows).sample(rng).T
 
 
-@pytest.mark.parametrize(("family", "kernel"), [case for case in CASES if case[1] != "independent"])
+@pytest.mark.parametrize(("family", "kernel"), CASES)
 def test_simulations_recover_their_parameters(family, kernel):
     rng = np.random.default_rng(2)
     exog = np.column_stack([np.ones(4000), np.arange(4000) % 3 - 1])

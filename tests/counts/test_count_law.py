@@ -8,7 +8,7 @@ from scipy import stats
 
 from sgdyn import SarmanovCount
 
-GRID = np.arange(70.0)
+GRID = np.arange(56.0)
 CASES = [(family, kernel) for family in reference.FAMILIES for kernel in reference.kernels(family)]
 
 

@@ -147,3 +147,14 @@ def test_large_fits_do_not_depend_on_threads():
     assert_array_equal(alone.params, shared.params)
     assert_array_equal(alone.cov_params(), shared.cov_params())
     assert reference.corners(model, alone.params).min() == pytest.approx(0, abs=1e-10)
+
+
+def test_large_copulas_do_not_depend_on_threads_and_thinning_keeps_the_correlation(monkeypatch):
+    model = SarmanovCount(*reference.shared_shock(np.random.default_rng(4), 17_000, 2, shock=1.0))
+    alone, shared = (model.fit(n_jobs=n_jobs, cov_type="robust") for n_jobs in (1, 3))
+    assert model.kernel == "gaussian_copula"
+    assert_array_equal(alone.params, shared.params)
+    assert_array_equal(alone.cov_params(), shared.cov_params())
+    exact = alone.correlation
+    monkeypatch.setattr("sgdyn.counts.dependence._TABLE_CELLS", 1)
+    assert 0 < (shared.correlation - exact).abs().max(axis=None) < 1e-4

@@ -199,6 +199,11 @@ def test_inflation_without_excess_zeros_is_held(family):
             "dispersion of 'b' goes to zero or infinity",
         ),
         (
+            {"b": lambda d: d.b.mask(d.flag == 1, d.b**4), "x": lambda d: d.flag},
+            {"dispersion_formula": [None, "flag"]},
+            "dispersion of 'b' goes to zero or infinity",
+        ),
+        (
             {"b": lambda d: (d.b + 1).mask(d.flag == 1, 1), "x": lambda d: d.flag},
             {"zero_truncated": [False, True]},
             "'b' is predicted perfectly",

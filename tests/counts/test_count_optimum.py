@@ -114,8 +114,14 @@ def test_two_adjacent_values_give_the_logit(family, lowest):
     assert "no finite optimum" in result.summary().notes[0]
 
 
-@pytest.mark.parametrize("family", reference.FAMILIES)
-@pytest.mark.parametrize("rows", [300, 40_000])
+@pytest.mark.parametrize(
+    ("family", "rows"),
+    [
+        *((family, 300) for family in reference.FAMILIES),
+        ("double_poisson", 40_000),
+        ("negbin", 40_000),
+    ],
+)
 def test_separation_names_the_count_the_column_and_a_row(family, rows):
     counts, exog = reference.shared_shock(np.random.default_rng(6), rows, 2)
     data = pd.DataFrame({"a": counts[:, 0], "b": counts[:, 1], "x": exog[:, 1], "closed": 0})

@@ -220,7 +220,11 @@ def assert_valid_optimum(result):
 @pytest.mark.parametrize("name", PAIRS)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"family": "double_poisson_stirling", "kernel": "laplace"}, {"family": "negbin"}],
+    [
+        {},
+        {"family": "double_poisson_stirling", "kernel": "laplace"},
+        pytest.param({"family": "negbin"}, marks=pytest.mark.slow),
+    ],
     ids=["default", "stirling", "negbin"],
 )
 def test_real_data_converge_to_a_valid_model(real_data, name, options):

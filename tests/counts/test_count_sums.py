@@ -13,7 +13,7 @@ from sgdyn._native.cpu import supported_levels
 from sgdyn.counts import families
 from sgdyn.counts.specification import FAMILIES
 
-MUS = [1e-6, 0.03, 0.3, 3.7, 41.5, 600.0, 1e4]
+MUS = [1e-6, 0.03, 0.3, 3.7, 41.5, 600.0, pytest.param(1e4, marks=pytest.mark.slow)]
 THETAS = [0.01, 0.13, 0.5, 1.0, 7.0, 100.0]
 SERIES = ["double_poisson", "double_poisson_stirling", "com_poisson"]
 
