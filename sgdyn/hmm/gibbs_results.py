@@ -224,10 +224,11 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
 
         Returns
         -------
-        arviz.InferenceData or xarray.DataTree
-            Whichever the installed ArviZ works with; its ``posterior`` holds `draws`.
+        xarray.DataTree
+            Its ``posterior`` holds `draws`.
         """
         import arviz
+        import xarray
 
         groups, variables = list(self.model.groups), list(self.model._sample.variables)
         coords = dict.fromkeys(["group", "from", "to"], groups)
@@ -243,7 +244,7 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
             coords["period"] = list(self.model._sample.period_labels()[1:].astype(str))
             dims["transition"].insert(0, "period")
         posterior = arviz.dict_to_dataset(self.draws, coords=coords, dims=dims)
-        return arviz.convert_to_inference_data(posterior)
+        return xarray.DataTree.from_dict({"posterior": posterior})
 
     def _describe_fit(self) -> tuple[dict[str, str], list[str]]:
         chains, draws, _ = self._draws.shape
