@@ -64,7 +64,7 @@ def one_step(
         covariance = _invert(information, free)
     step, plain = covariance @ gradient, covariance
     if variance is not None:
-        covariance = plain @ variance @ plain
+        covariance = _sandwich(plain, variance)
 
     # A range narrower than the pair's standard error says more about the pair than the data do.
     # The margins use that, lest they follow a step far out of range.
@@ -77,10 +77,18 @@ def one_step(
         step[: pairs.start] = informed[: pairs.start] @ gradient
         if variance is not None:
             variance[places, places] += added
-            informed = informed @ variance @ informed
+            informed = _sandwich(informed, variance)
         informed[pairs, pairs] = covariance[pairs, pairs]
         covariance = informed
     return step, covariance
+
+
+def _sandwich(bread: Floats, variance: Floats) -> Floats:
+    """Multiply through a square root, so that rounding cannot make a variance negative."""
+    sizes = np.sqrt(np.maximum(np.diag(variance), 1e-300))
+    values, vectors = np.linalg.eigh(variance / sizes / sizes[:, None])
+    half = bread * sizes @ vectors * np.sqrt(np.maximum(values, 0))
+    return half @ half.T
 
 
 def _invert(information: Floats, free: Flags) -> Floats:

@@ -1,5 +1,6 @@
 """Fitting one count alone, which is also where an optimum at infinity is recognised."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from sgdyn._base.types import Flags, Floats
 from sgdyn.counts.families import Poisson
 from sgdyn.counts.likelihood import Likelihood, Point
+from sgdyn.counts.modified import Inflated
 from sgdyn.counts.optimize import Newton, Solution
 from sgdyn.counts.quadratic import inverse_root
 from sgdyn.counts.specification import Specification
@@ -89,10 +91,13 @@ def fit_margin(
 def margin_limits(likelihood: Likelihood) -> Floats:
     """Return the lower and upper limits of one count's parameters."""
     limits = np.repeat([[-np.inf], [np.inf]], likelihood.blocks[0].stop, axis=1)
-    (own,), (regressors,) = likelihood.specifications, likelihood.sample.regressors
-    if own.has_scalar_dispersion:
-        limits[:, len(regressors["mean"])] = _dispersion_limits(likelihood)
+    if likelihood.specifications[0].has_scalar_dispersion:
+        limits[:, _dispersion_place(likelihood)] = _dispersion_limits(likelihood)
     return limits
+
+
+def _dispersion_place(likelihood: Likelihood) -> int:
+    return len(likelihood.sample.regressors[0]["mean"])
 
 
 def _dispersion_limits(likelihood: Likelihood) -> tuple[float, float]:
@@ -143,13 +148,18 @@ def _fit_inflated(
         ]
     fits = [_maximize_from(likelihood, limits, [start, guess], maxiter) for guess in guesses]
     solution = max(fits, key=lambda fit: fit.point.loglike + _LEAST_GAIN * fit.converged)
-    block = slice(-len(design), None)
-    if (solution.x[block] @ design).max() < -5 or not solution.converged:
-        without, held = (simple, held) if own.truncated else fit_margin(plain, maxiter)
+    if capped := _fit_at_cap(likelihood, limits, solution.point, maxiter):
+        place = _dispersion_place(likelihood)
+        solution, limits[:, place] = capped, capped.x[place]
+    # A hurdle that is never met, or extra zeros that the family already explains, add nothing.
+    if own.varying and not own.truncated:
+        with suppress(NoOptimum):
+            simple, held = fit_margin(plain, maxiter)
+    if len(simple.x) == plain.blocks[0].stop:
         none = _constant(design, _NO_INFLATION)
-        point = likelihood.evaluate(np.append(without.x, none))
+        point = likelihood.evaluate(np.append(simple.x, none))
         if point.loglike > solution.point.loglike - _LEAST_GAIN:
-            return replace(without, x=point.x, point=point), np.hstack([held, [none, none]])
+            return replace(simple, x=point.x, point=point), np.hstack([held, [none, none]])
     if own.varying:
         _refuse_flat_dispersion(likelihood, solution)
     for role in ("mean", "inflation"):
@@ -237,26 +247,28 @@ def _fit_at_cap(
     """Return the fit with the dispersion at one of its limits, if that is no worse than `point`."""
     if not (likelihood.specifications[0].scaled and point.is_finite):
         return None
-    side = int(point.x[-1] > 1)
-    start = (_start_at_ceiling if side else _start_at_floor)(likelihood, point, limits[side, -1])
+    place = _dispersion_place(likelihood)
+    side = int(point.x[place] > 1)
+    start = (_start_at_ceiling if side else _start_at_floor)(likelihood, point, limits[side, place])
     held = limits.copy()
-    held[:, -1] = limits[side, -1]
+    held[:, place] = limits[side, place]
     solution = None if start is None else _maximize_from(likelihood, held, [start], maxiter)
     if not (solution and solution.converged and solution.point.loglike > point.loglike - 1e-8):
         return None
     # At the floor the slope must not lead away, as it does if `point` is merely unfinished.
-    return solution if side or solution.point.gradient[-1] < _ROUGH_TOLERANCE else None
+    return solution if side or solution.point.gradient[place] < _ROUGH_TOLERANCE else None
 
 
 def _start_at_floor(likelihood: Likelihood, point: Point, floor: float) -> Floats | None:
     """Follow a bent ridge down to the least dispersion, if the fit is near the geometric."""
-    sample, dispersion = likelihood.sample, point.x[-1]
+    sample, place = likelihood.sample, _dispersion_place(likelihood)
+    dispersion = point.x[place]
     mean = np.average(sample.counts[0], weights=sample.weights)
     if not likelihood.specifications[0].family.bends_to_geometric or dispersion * (1 + mean) > 0.5:
         return None
     # The geometric with the data's mean is safe in every row, and the rest is concave.
     ratio = np.log(mean / (1 + mean)) - floor * np.log(floor)
-    return np.append(_constant(sample.regressors[0]["mean"], ratio), floor)
+    return np.r_[_constant(sample.regressors[0]["mean"], ratio), floor, point.x[place + 1 :]]
 
 
 def _start_at_ceiling(likelihood: Likelihood, point: Point, cap: float) -> Floats | None:
@@ -264,6 +276,7 @@ def _start_at_ceiling(likelihood: Likelihood, point: Point, cap: float) -> Float
 
     def excess_variance(chunk: Likelihood) -> float:
         (margin,) = chunk.margins(point.x, derivatives=False)
+        margin = margin.base if isinstance(margin, Inflated) else margin
         fraction = margin.mean().value % 1
         return float(chunk.sample.weights @ (margin.variance().value - fraction * (1 - fraction)))
 
@@ -273,8 +286,9 @@ def _start_at_ceiling(likelihood: Likelihood, point: Point, cap: float) -> Float
     ):
         return None
     root = inverse_root(-point.hessian, np.empty((0, len(point.x))))
-    ridge = root @ root[-1]
-    return point.x + ridge / ridge[-1] * (cap - point.x[-1])
+    place = _dispersion_place(likelihood)
+    ridge = root @ root[place]
+    return point.x + ridge / ridge[place] * (cap - point.x[place])
 
 
 def _refuse_flat_dispersion(likelihood: Likelihood, solution: Solution) -> None:

@@ -125,7 +125,10 @@ def test_bad_values_are_refused_by_name(data, route, column, rows, value, messag
         (lambda d: SarmanovCount(d.a, np.ones(7)), "same rows"),
         (lambda d: SarmanovCount(d[["a", "b"]], [d.x] * 3), "one for each of 2 counts"),
         (lambda d: SarmanovCount(np.ones((2, 50))), "from 1 to 10 counts"),
-        (lambda d: fit(d).model.loglike([0, 0, 0, 1, 0, 0, 1, 1.5]), "positive definite"),
+        (
+            lambda d: fit(d, kernel="gaussian_copula").model.loglike([0, 0, 0, 1, 0, 0, 1, 1.5]),
+            "positive definite",
+        ),
         (lambda d: SarmanovCount(d.a).loglike([0, -1]), "'theta' must be positive"),
         (lambda d: fit(d).predict(d.assign(x=[1e6, -1e6] * 100)), "too large to compute in row"),
         (lambda d: fit(d).predict(d[["x"]]), "flag"),

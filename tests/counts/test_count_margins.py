@@ -172,6 +172,18 @@ def test_inflation_without_excess_zeros_is_held(family):
     assert "no more zeros than its family gives" in " ".join(ours.summary().notes)
 
 
+@pytest.mark.parametrize("lowest", [0, 7])
+def test_inflation_of_two_adjacent_values_holds_the_dispersion(lowest):
+    rng = np.random.default_rng(3)
+    x = rng.normal(size=500)
+    upper, present = 2 * x > rng.logistic(size=500), rng.random(500) < 0.7
+    data = pd.DataFrame({"x": x, "y": (lowest + upper) * present})
+    result = fit(data, "y ~ x", inflation_formula="1")
+    assert result.held == ["theta"]
+    assert np.isfinite(result.bse.drop("theta")).all()
+    assert abs(result.params["inflate_Intercept"] - np.log(3 / 7)) < 3 * result.bse.iloc[-1]
+
+
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
