@@ -224,11 +224,10 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
 
         Returns
         -------
-        xarray.DataTree
-            Its ``posterior`` holds `draws`.
+        xarray.DataTree or arviz.InferenceData
+            Whichever the installed ArviZ works with; its ``posterior`` holds `draws`.
         """
         import arviz
-        import xarray
 
         groups, variables = list(self.model.groups), list(self.model._sample.variables)
         coords = dict.fromkeys(["group", "from", "to"], groups)
@@ -244,7 +243,10 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
             coords["period"] = list(self.model._sample.period_labels()[1:].astype(str))
             dims["transition"].insert(0, "period")
         posterior = arviz.dict_to_dataset(self.draws, coords=coords, dims=dims)
-        return xarray.DataTree.from_dict({"posterior": posterior})
+        # ArviZ 1 needs Python 3.12, so both of its containers are in use.
+        if hasattr(arviz, "convert_to_datatree"):
+            return arviz.convert_to_datatree(posterior)
+        return arviz.convert_to_inference_data(posterior)
 
     def _describe_fit(self) -> tuple[dict[str, str], list[str]]:
         chains, draws, _ = self._draws.shape

@@ -148,7 +148,7 @@ def covariance(likelihood: Likelihood, values: Floats, trials: Floats, clustered
 
 def _invert(information: Floats) -> Floats:
     """Invert an information matrix. Where it is flat the variance is huge, not undefined."""
-    scale = 1 / np.sqrt(np.maximum(abs(np.diag(information)), np.finfo(float).tiny))
+    scale = 1 / np.sqrt(np.maximum(abs(np.diag(information)), 1e-6))
     outer = np.outer(scale, scale)
     for ridge in (0, 1e-9, 1e-5):
         try:

@@ -145,9 +145,11 @@ class MLResults(GroupResults, kind="groups-ml"):
             raise ValueError("The estimates are not at a maximum, so they have no intervals.")
         errors = np.sqrt(np.diag(covariance))
         divisor = np.where(errors > 0, errors, 1)
-        spreads, axes = np.linalg.eigh(covariance / np.outer(divisor, divisor))
-        root = axes * np.sqrt(spreads.clip(0)) @ axes.T
-        half = np.random.default_rng(0).standard_normal((count // 2, len(errors))) @ root
+        # Probabilities that sum to 1 make the matrix singular.
+        root = np.linalg.cholesky(
+            covariance / np.outer(divisor, divisor) + 1e-6 * np.eye(len(errors))
+        )
+        half = np.random.default_rng(0).standard_normal((count // 2, len(errors))) @ root.T
         return errors, np.vstack([half, -half])
 
     def _tables_at(self, z: Floats) -> Floats:
@@ -237,6 +239,8 @@ class MLResults(GroupResults, kind="groups-ml"):
         notes = []
         if not self.converged:
             notes.append("The gradient has not vanished: these estimates are not a maximum.")
+        if np.isnan(self._value_covariance).any():
+            notes.append("There are no intervals: the likelihood does not curve down here.")
         if found[0] <= 2 and self._runs > 20:
             notes.append(
                 "Few runs reached this maximum, so a higher one may exist. Raise `starts`."

@@ -44,6 +44,8 @@ class Posterior:
         """Turn values without eta into a start, labelled as a group-specific prior would have."""
         k, rule = self.likelihood.k_groups, self.likelihood.rule
         start = np.r_[values, np.full(k, 1 / k)][: self.size]
+        # A maximum may lie on the edge of the parameter space, where no chain can start.
+        start[self.likelihood.emission.variances(np.arange(self.size))] += 1e-7
         table = rule.table(start)
         table[:] = rule.complete(0.999 * table + 0.001 / k)
         if self.emission_prior.symmetric:

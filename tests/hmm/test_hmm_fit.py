@@ -191,6 +191,14 @@ def test_intervals_cover_when_most_moves_are_never_seen(reps):
     assert np.mean(hits, axis=0).min() > 0.95 - 3 * np.sqrt(0.95 * 0.05 / reps)
 
 
+def test_variables_never_seen_together_have_an_unknown_covariance():
+    panel = np.random.default_rng(0).normal(size=(20, 4, 2))
+    panel[:10, :, 0] = panel[10:, :, 1] = np.nan
+    errors = StrategicGroupHMM(panel, 1).fit().bse
+    assert errors["cov[0, y1, y2]"] > 100
+    assert errors["mean[0, y1]"] == pytest.approx(np.nanstd(panel[..., 0]) / np.sqrt(40), rel=1e-3)
+
+
 def test_penn_world_table_with_its_missing_cells(real_data):
     data = real_data("pwt1001")
     model = StrategicGroupHMM.from_formula(
