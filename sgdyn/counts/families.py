@@ -145,6 +145,7 @@ class DoublePoisson(Family):
 
     def __init__(self, index: Floats, dispersion: Floats | float, *, derivatives: bool) -> None:
         super().__init__(index, dispersion, derivatives=derivatives)
+        self._theta = dispersion  # often one value, which saves a function call a row
         self._sums: dict[float, Floats] = {}
 
     @staticmethod
@@ -165,7 +166,7 @@ class DoublePoisson(Family):
 
     def log_laplace(self, rate: float) -> Jet:
         """Return log E exp(-rate y): the weighting only lowers the index by `rate`."""
-        theta = self.dispersion
+        theta = self._theta
         jet = self._cumulant(0, rate) - self._cumulant(0, 0.0)
         jet.value[:] += theta * np.expm1(-rate / theta) * np.exp(self.index / theta)
         return jet
