@@ -26,7 +26,6 @@ if host_machine.cpu_family() == 'x86_64' and cc.get_argument_syntax() == 'gcc'
 endif
 
 directives = [
-  '-3',
   '-I', meson.project_source_root(),
   '-X', 'boundscheck=False,wraparound=False,initializedcheck=False,cdivision=True',
 ]

@@ -61,7 +61,8 @@ class Regressors:
 
     def __init__(self, model: "SarmanovCount", fixed: Mapping[Any, Any]) -> None:
         self._layout, self.rows, self._original = model._layout, model._rows, model._rows
-        self._frame = pd.DataFrame() if model._frame is None else model._frame[self.rows.used]
+        variables = model._variables()
+        self._frame = pd.DataFrame() if variables is None else variables.loc[self.rows.used]
         self._variables = self._frame
         everywhere = range(len(self.rows.designs))
         for key, value in fixed.items():

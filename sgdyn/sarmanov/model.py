@@ -10,7 +10,7 @@ import pandas as pd
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from sgdyn._base.checks import require_integer
-from sgdyn._base.formulas import caller_context
+from sgdyn._base.formulas import caller_context, columns_used
 from sgdyn._base.parallel import single_threaded_blas
 from sgdyn._base.saving import State
 from sgdyn._base.types import Flags, Floats
@@ -90,7 +90,7 @@ class SarmanovCount(Structure):
     """
 
     _data_attr = ("endog", "exog", "_rows", "_likelihood", "_positions", "_frame", "_independent")
-    _frame: pd.DataFrame | None = None  # for clusters that are given by a column's name
+    _frame: pd.DataFrame | None = None  # for clusters by name, and effects of a variable
     _indexed = True  # whether the rows' labels are the user's
     _independent: Independent | None = None
     _choice: Choice | None = None
@@ -156,7 +156,7 @@ class SarmanovCount(Structure):
         vectors = Vectors(offset, exposure, freq_weights)
         layout, rows, n_dropped = from_formulas(formula, data, others, vectors, caller_context())
         model = cls.__new__(cls)
-        model._frame = data.copy(deep=False) if isinstance(data, pd.DataFrame) else None
+        model._frame = pd.DataFrame(data).copy(deep=False)
         model._build(layout, rows, n_dropped, family, zero_truncated, kernel, dependence)
         return model
 
@@ -301,10 +301,12 @@ class SarmanovCount(Structure):
         which: str = "mean",
         exposure: Any = None,
         offset: Any = None,
+        y_values: Any = None,
+        given: Any = None,
     ) -> Any:
         """Predict at any parameters; see `SarmanovResults.predict`."""
         rows = self._new_rows(exog, transform, exposure, offset, caller_context())
-        return predict_rows(self, params, rows, which)
+        return predict_rows(self, params, rows, which, y_values, given)
 
     def _profile(
         self,
@@ -344,14 +346,22 @@ class SarmanovCount(Structure):
             "indexed": self._indexed,
             "choice": self._choice and vars(self._choice),
             "rows": None if self.endog is None else vars(self._rows),
+            "variables": self._variables(),
         }
+
+    def _variables(self) -> pd.DataFrame | None:
+        """Return the columns of the data that the formulas' right sides read."""
+        if self._frame is None:
+            return None
+        right_sides = " + ".join(terms.formula for terms in self._layout.terms)
+        return self._frame[columns_used(right_sides, self._frame)]
 
     @classmethod
     def _from_state(cls, state: State) -> Self:
         model = cls.__new__(cls)
         layout, options = Layout.from_state(state["layout"]), Options(**state["options"])
         model._describe(layout, options, state["nobs"], state["n_dropped"])
-        model._indexed = state["indexed"]
+        model._indexed, model._frame = state["indexed"], state["variables"]
         model._choice = state["choice"] and Choice(**state["choice"])
         if state["rows"] is not None:
             with single_threaded_blas():

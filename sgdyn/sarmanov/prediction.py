@@ -22,6 +22,7 @@ from sgdyn.sarmanov.structure import Structure
 if TYPE_CHECKING:
     from sgdyn.sarmanov.model import SarmanovCount
 
+_MOMENTS = ("mean", "linear", "var")
 _SCALES = {"mean": "log", "linear": "plain", "var": "log", "cov": "plain"}
 _SCALES |= dict.fromkeys(PROBABILITIES, "logit")
 
@@ -39,8 +40,6 @@ class Predictor:
             raise ValueError(f"which={which!r} takes no `given`.")
         self.model, self.which = model, which
         self.rows, known = _read_given(model.count_names, rows, given or {})
-        if not len(self.rows):
-            raise ValueError("Every row has a missing value, so there is nothing to predict.")
         largest = None
         if which in PROBABILITIES and model.endog is not None:
             largest = np.r_[model.endog.max(axis=0), model.endog.sum(axis=1).max()]
@@ -52,6 +51,9 @@ class Predictor:
     def __call__(self, params: Floats) -> Floats:
         """Return the predictions of the complete rows, as (rows, columns)."""
         model, rows, positions = self.model, self.rows, range(len(self.model.count_names))
+        if not len(rows) and self.which in _MOMENTS and not self.question.given:
+            return np.empty((0, len(positions)))
+        _require_rows(rows)
         if self.which == "linear":
             return np.column_stack([self._linear(params, position) for position in positions])
         means = np.array([model._distribution(params, rows, k).mean().value for k in positions]).T
@@ -86,7 +88,7 @@ class Predictor:
             filled[self.rows.used] = values
             values = filled
         frame = pd.DataFrame(values, index, self.columns, copy=False)
-        lone = len(self.columns) == 1 and self.which in ("mean", "linear", "var")
+        lone = len(self.columns) == 1 and self.which in _MOMENTS
         return frame.iloc[:, 0] if lone else frame
 
 
@@ -94,6 +96,11 @@ def predict_rows(model: Structure, params: Any, rows: Rows, *question: Any) -> A
     """Return labelled predictions; `question` is `which`, and perhaps `y_values` and `given`."""
     predictor = Predictor(model, rows, *question)
     return predictor.label(predictor(model._check_params(params)))
+
+
+def _require_rows(rows: Rows) -> None:
+    if not len(rows):
+        raise ValueError("Every row has a missing value, so there is nothing to predict.")
 
 
 def _read_given(names: list[str], rows: Rows, given: Any) -> tuple[Rows, dict[int, Floats]]:
@@ -208,6 +215,7 @@ class Predictions(Results):
         rows = self.model._new_rows(exog, transform, exposure, offset, caller_context())
         predictor = Predictor(self.model, rows, which, y_values, given)
         rows, params = predictor.rows, self.params.to_numpy()
+        _require_rows(rows)
         weights = rows.weights * (1 if agg_weights is None else np.asarray(agg_weights)[rows.used])
 
         def pool(values: Floats) -> Floats:
@@ -263,6 +271,7 @@ class Predictions(Results):
         return JointDistribution(law, rows.used, names)
 
     def _checked_law(self, rows: Rows) -> Any:
+        _require_rows(rows)
         Predictor(self.model, rows, "mean")(self.params.to_numpy())
         return self.model._law(self.params, rows)
 

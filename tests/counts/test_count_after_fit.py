@@ -1,5 +1,7 @@
 """Predictions, marginal effects, simulation, residuals and plots."""
 
+import pickle
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -9,7 +11,6 @@ from numpy.testing import assert_allclose
 from scipy import stats
 from statsmodels.tools.numdiff import approx_fprime
 
-import sgdyn
 from sgdyn import SarmanovCount
 
 
@@ -97,6 +98,8 @@ def test_a_variable_moves_in_all_its_terms_and_formulas(data):
     expected = np.sqrt(np.diag(jacobian @ result.cov_params().to_numpy() @ jacobian.T))
     assert_allclose(effects.margeff_se[labels], expected, rtol=1e-4)
     assert max(map(len, str(effects.summary()).splitlines())) <= 78
+    loaded = pickle.loads(pickle.dumps(result))
+    assert str(loaded.get_margeff(dummy=True)) == str(effects)
 
 
 def test_effects_count_weights_as_repeated_rows(data):
@@ -165,9 +168,8 @@ def test_errors_of_a_conditional_mean(joint, data):
     rows, given = data.head(2), {"v": 2}
 
     def mean(params):
-        return sgdyn.sarmanov.prediction.predict_rows(joint.model, params, new, "mean", None, given)
+        return joint.model.predict(params, rows, given=given)
 
-    new = joint.model._new_rows(rows, True, None, None, {})
     jacobian = approx_fprime(joint.params.to_numpy(), lambda at: mean(at).to_numpy(), centered=True)
     expected = np.sqrt(np.diag(jacobian @ joint.cov_params().to_numpy() @ jacobian.T))
     assert_allclose(joint.get_prediction(rows, given=given).se, expected, rtol=1e-4)

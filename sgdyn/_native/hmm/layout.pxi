@@ -56,6 +56,22 @@ cdef inline double fold(const double* tile_row, Py_ssize_t lane) noexcept nogil:
     )
 
 
+cdef inline void mask(double* tile, Py_ssize_t n, const double* keep) noexcept nogil:
+    cdef Py_ssize_t k, lane
+    cdef double factor[LANES]
+    for lane in range(LANES):
+        factor[lane] = keep[lane]
+    for k in range(n):
+        for lane in range(LANES):
+            tile[k * LANES + lane] *= factor[lane]
+
+
+cdef inline void fill(double* values, Py_ssize_t size, double value) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(size):
+        values[i] = value
+
+
 cdef void flush(double* partial, double* totals, Py_ssize_t n) noexcept nogil:
     """Move n sets of partial sums into their totals."""
     cdef Py_ssize_t i, lane
