@@ -23,9 +23,11 @@ class _Family(rv_discrete):
         index = np.log(mu) * (dispersion if family.scaled_index else 1)
         return MarginLaw(family(index, dispersion, derivatives=False))
 
-    def _apply(self, method: str, *arguments: Floats) -> Floats:
+    def _apply(self, method: str, *arguments: Floats, **options: bool) -> Floats:
         values, *parameters = np.broadcast_arrays(*arguments)
-        return getattr(self._law(*parameters), method)(values.ravel()).reshape(values.shape)
+        return getattr(self._law(*parameters), method)(values.ravel(), **options).reshape(
+            values.shape
+        )
 
     def _argcheck(self, mu: Floats, dispersion: Floats) -> Any:
         return (mu > 0) & (dispersion > 0) & np.isfinite(mu * dispersion)
@@ -50,6 +52,9 @@ class _Family(rv_discrete):
 
     def _ppf(self, q: Floats, *parameters: Floats) -> Floats:
         return self._apply("ppf", q, *parameters)
+
+    def _isf(self, q: Floats, *parameters: Floats) -> Floats:
+        return self._apply("ppf", q, *parameters, from_above=True)
 
     def _stats(self, mu: Floats, dispersion: Floats, moments: str = "mv") -> tuple[Any, ...]:
         law, shape = self._law(mu, dispersion), np.broadcast(mu, dispersion).shape

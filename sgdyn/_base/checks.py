@@ -65,6 +65,39 @@ def refuse_cells(bad: Flags, values: Floats, labels: pd.DataFrame, problem: str)
         )
 
 
+def align(column: Any, index: pd.Index, role: str, labelled: bool = True) -> pd.Series:
+    """Return one value for each row of an index, matching a Series by its labels."""
+    if labelled and isinstance(column, pd.Series) and not column.index.equals(index):
+        if column.index.has_duplicates or not index.isin(column.index).all():
+            raise ValueError(
+                f"The {role} has a different index from the data. Give it the same labels, or pass "
+                "an array in the order of the data's rows."
+            )
+        column = column.reindex(index)
+    if np.ndim(column) != 1 or len(column) != len(index):
+        raise ValueError(
+            f"The {role} must be a column with a value for each of {len(index):,} rows."
+        )
+    name = getattr(column, "name", None)
+    return pd.Series(column, name=role if name is None else name).set_axis(index)
+
+
+def plain_spelling(labels: pd.Index) -> pd.Index:
+    """Spell labels as text, without the differences of case and spacing that typing brings."""
+    text = labels.astype(str).str.normalize("NFKC").str.casefold()
+    return text.str.split().str.join(" ").str.removesuffix(".0")
+
+
+def refuse_respellings(labels: pd.Index, name: Hashable, remedy: str) -> None:
+    """Refuse distinct labels of a column that differ only in case or spacing."""
+    if labels.dtype.kind == "O" and (plain := plain_spelling(labels)).has_duplicates:
+        one, other, *_ = labels[plain == plain[plain.duplicated()][0]]
+        raise ValueError(
+            f"Column {show(name)} holds both {show(one)} and {show(other)}. Spell them in one "
+            f"way (.str.lower().str.split().str.join(' ')), or {remedy} if they differ."
+        )
+
+
 def first_text(column: pd.Series) -> str:
     """Describe a value that keeps a column from being numeric, preferring a non-number."""
     present = column.dropna().astype(object)

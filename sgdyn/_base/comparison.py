@@ -8,6 +8,7 @@ import pandas as pd
 
 from sgdyn._base.checks import require_choice, show
 from sgdyn._base.results import Results
+from sgdyn._base.types import Floats
 
 
 def compare(results: Mapping[Any, Results], by: str = "bic") -> pd.DataFrame:
@@ -66,8 +67,18 @@ def _difference(one: Any, other: Any) -> str:
         return "one is a panel of groups and the other counts"
     if one.nobs != other.nobs:
         return f"{one.nobs:,} and {other.nobs:,} rows"
-    outcomes = [
-        sorted((np.sort(column[~np.isnan(column)]) + 0.0).tobytes() for column in model.endog.T)
-        for model in (one, other)
-    ]
-    return "" if outcomes[0] == outcomes[1] else "the outcomes' values differ"
+    same = one.endog.shape[1] == other.endog.shape[1] and np.allclose(
+        _fingerprint(one), _fingerprint(other), rtol=1e-9, atol=1e-12
+    )
+    return "" if same else "the outcomes' values differ"
+
+
+def _fingerprint(model: Any) -> Floats:
+    """Return numbers that depend on the weighted rows of outcomes, but not on their order."""
+    present = ~np.isnan(model.endog)
+    weights = getattr(model, "freq_weights", np.ones(len(present))) * present.any(axis=1)
+    weights, rows = weights / weights.sum(), np.nan_to_num(model.endog)
+    means = weights @ rows
+    spreads = np.sqrt(weights @ (rows - means) ** 2)
+    waves = np.sin((rows - means) / spreads + 1).sum(axis=1)[:, None] * [1, 7, 31]
+    return np.r_[np.sort(means) / spreads.max(), np.log(np.sort(spreads)), weights @ np.cos(waves)]

@@ -2,6 +2,7 @@
 
 import ast
 import warnings
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -12,10 +13,18 @@ from formulaic import Formula, ModelSpec
 from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.parser.algos import tokenize
 from formulaic.parser.types import Factor, Token
+from formulaic.transforms import TRANSFORMS
 from formulaic.utils.code import sanitize_variable_names
 from formulaic.utils.context import capture_context
 
-from sgdyn._base.checks import first_text, is_numeric, refuse_cells, show, to_floats
+from sgdyn._base.checks import (
+    first_text,
+    is_numeric,
+    refuse_cells,
+    refuse_respellings,
+    show,
+    to_floats,
+)
 from sgdyn._base.types import Flags
 
 Context = Mapping[str, Any]
@@ -45,6 +54,11 @@ def columns_used(formula: str, data: pd.DataFrame) -> list[str]:
     return [name for name in data.columns if name in names]
 
 
+def factor_columns(expression: str, data: pd.DataFrame) -> list[str]:
+    """List the columns of `data` that one factor reads, given formulaic's text of it."""
+    return [expression] if expression in data.columns else columns_used(f"{{{expression}}}", data)
+
+
 def complete_rows(formula: str, data: pd.DataFrame) -> Flags:
     """Flag the rows that have every column that a formula reads."""
     return data[columns_used(formula, data)].notna().all(axis=1).to_numpy()
@@ -61,12 +75,15 @@ class Terms:
     formula: str
     transform_state: dict[str, Any] = field(default_factory=dict)
     categories: dict[str, list[Any]] = field(default_factory=dict)
+    row_by_row: bool = True
     context: Context = field(default_factory=dict, repr=False)
 
     @classmethod
     def learn(cls, formula: str, data: pd.DataFrame, context: Context) -> tuple[Self, pd.DataFrame]:
         """Evaluate a formula on the estimation sample, keeping its centres, knots and levels."""
-        terms = cls(formula, context=context)
+        # A user's matrix named C, or a number named I, must not hide the formula's own functions.
+        hidden = {name: TRANSFORMS[name] for name in "CIQ" if not callable(context.get(name, len))}
+        terms = cls(formula, context=ChainMap(hidden, context))  # type: ignore[arg-type]
         matrix, spec = terms._materialize(data)
         terms.transform_state = spec.transform_state
         terms.categories = {
@@ -76,13 +93,32 @@ class Terms:
         }
         # Keep what the formula needs, not the caller's whole scope.
         roots = {variable.split(".")[0] for variable in spec.variables_by_source.get("context", ())}
-        terms.context = {name: context[name] for name in roots if name in context}
+        terms.context = {name: terms.context[name] for name in roots if name in context}
         for factor in terms.categories.keys() & set(data.columns):
             _refuse_numbers_as_text(data[factor])
+        for name in {name for factor in terms.categories for name in factor_columns(factor, data)}:
+            if not isinstance(data[name].dtype, pd.CategoricalDtype):
+                refuse_respellings(pd.Index(data[name].unique()), name, "use .astype('category')")
+        if any(factor.eval_method is Factor.EvalMethod.PYTHON for factor in spec.factors):
+            terms.row_by_row = terms._repeats(data, matrix)
         return terms, matrix
+
+    def _repeats(self, data: pd.DataFrame, matrix: pd.DataFrame) -> bool:
+        """Tell whether a few rows get the same values alone as they did in the whole sample."""
+        rows = np.unique([0, len(data) // 2, len(data) - 1])
+        try:
+            alone = self.evaluate(data.iloc[rows]).to_numpy()
+        except (ValueError, TypeError):
+            return False
+        return np.allclose(alone, matrix.iloc[rows], 1e-9, 1e-12 * abs(alone).max(initial=0))
 
     def evaluate(self, data: pd.DataFrame) -> pd.DataFrame:
         """Evaluate the formula on new rows, refusing a category that the sample lacked."""
+        if not self.row_by_row:
+            raise ValueError(
+                f"In {self.formula!r} a row's value depends on other rows, as with x.mean(), so it "
+                "has no meaning for other data. Use center(x) or scale(x), or make it a column."
+            )
         with warnings.catch_warnings():
             warnings.simplefilter("error", DataMismatchWarning)
             try:
@@ -100,6 +136,7 @@ class Terms:
             "formula": self.formula,
             "transform_state": self.transform_state,
             "categories": self.categories,
+            "row_by_row": self.row_by_row,
         }
 
     def _materialize(self, data: pd.DataFrame) -> tuple[pd.DataFrame, ModelSpec]:
@@ -119,10 +156,11 @@ class Terms:
                     pd.DataFrame(columns, index=pd.RangeIndex(len(data))), context=self.context
                 )
         except FormulaicError as error:
+            blamed = columns if isinstance(error.__cause__, TypeError) else ()
             hints = [
                 f" Column {show(name)} is not numeric: it holds {first_text(data[name])}."
-                for name in columns
-                if not is_numeric(data[name])
+                for name in blamed
+                if name in str(error).partition(". [")[0] and not is_numeric(data[name])
             ]
             message = f"Cannot evaluate the formula {self.formula!r}. {error}{''.join(hints)}"
             raise ValueError(message) from error

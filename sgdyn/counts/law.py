@@ -64,16 +64,21 @@ class MarginLaw:
         return _log_tails(law, y)[1].reshape(shape)
 
     @np.errstate(all="ignore")
-    def ppf(self, chances: Any) -> Floats:
-        """Return the least count at which the distribution function reaches each chance."""
-        law, u, shape = self._flatten(chances)
+    def ppf(self, chances: Any, from_above: bool = False) -> Floats:
+        """Return the least count at which the distribution function reaches each chance.
+
+        `from_above` gives the chances of exceeding the count, which keeps tiny ones exact.
+        """
+        law, given, shape = self._flatten(chances)
+        u, rest = (1 - given, given) if from_above else (given, 1 - given)
+        scores = -ndtri(given) if from_above else ndtri(given)
         mean, deviation = law.mean().value, np.sqrt(np.maximum(law.variance().value, 0))
         # The answer lies in (low, high]. Steps double until both are known, and then halve.
         low, high = np.full(len(u), law.lowest - 1.0), np.full(len(u), np.inf)
-        trial = np.maximum(np.rint(mean + deviation * ndtri(u)), law.lowest)
+        trial = np.maximum(np.rint(mean + deviation * scores), law.lowest)
         step = np.ceil(deviation / 4) + (deviation == 0)
         high[u == 0], high[~((u >= 0) & (u <= 1) & np.isfinite(mean))] = law.lowest, np.nan
-        rows = np.flatnonzero((u > 0) & (u < 1) & np.isfinite(mean))
+        rows = np.flatnonzero((u > 0) & (rest > 0) & np.isfinite(mean))
         while len(rows):
             y = trial[rows]
             below, above = _log_tails(law.take(rows), y)
@@ -81,7 +86,7 @@ class MarginLaw:
             short = np.where(
                 u[rows] < 0.5,
                 below < np.log(u[rows]) * (1 + _TAIL_ROUNDING),
-                np.exp(above) > (1 - u[rows]) * (1 + _TAIL_ROUNDING) + 1e-16,
+                np.exp(above) > rest[rows] * (1 + _TAIL_ROUNDING) + (0 if from_above else 1e-16),
             )
             low[rows], high[rows] = np.where(short, y, low[rows]), np.where(short, high[rows], y)
             middle = np.floor((low[rows] + high[rows]) / 2)

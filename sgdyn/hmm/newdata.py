@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri
 
-from sgdyn._base.checks import require_choice, show
+from sgdyn._base.checks import plain_spelling, require_choice, show
 from sgdyn._base.formulas import Context
 from sgdyn._base.types import Floats, Integers
 from sgdyn.hmm.layout import TiledPanel, ranges
 from sgdyn.hmm.likelihood import Likelihood
-from sgdyn.hmm.panel import Panel, as_frame, find_keys, plain_spelling
+from sgdyn.hmm.panel import Panel, as_frame, find_keys
 
 if TYPE_CHECKING:
     from sgdyn.hmm.model import StrategicGroupHMM

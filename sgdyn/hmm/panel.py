@@ -1,6 +1,5 @@
 """A user's panel: which firm and period each row belongs to."""
 
-from collections.abc import Hashable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sgdyn._base.checks import require_unique, show, to_floats
+from sgdyn._base.checks import align, refuse_respellings, require_unique, show, to_floats
 from sgdyn._base.types import Floats, Integers
 from sgdyn.hmm.periods import PeriodGrid
 
@@ -79,23 +78,6 @@ def _refuse_swapped_levels(first: pd.Index, second: pd.Index) -> None:
         )
 
 
-def align(column: Any, index: pd.Index, role: str, labelled: bool = True) -> pd.Series:
-    """Return one value for each row of an index, matching a Series by its labels."""
-    if labelled and isinstance(column, pd.Series) and not column.index.equals(index):
-        if column.index.has_duplicates or not index.isin(column.index).all():
-            raise ValueError(
-                f"The {role} has a different index from the data. Give it the same labels, or pass "
-                "an array in the order of the data's rows."
-            )
-        column = column.reindex(index)
-    if np.ndim(column) != 1 or len(column) != len(index):
-        raise ValueError(
-            f"The {role} must be a column with a value for each of {len(index):,} rows."
-        )
-    name = getattr(column, "name", None)
-    return pd.Series(column, name=role if name is None else name).set_axis(index)
-
-
 def _key(frame: pd.DataFrame, key: Any, role: str, labelled: bool) -> pd.Series:
     if _is_name(key):
         if key in frame.columns:
@@ -148,7 +130,7 @@ class Panel:
         if not has_data.any():
             raise ValueError("No row has an entity, a time and at least one variable.")
         firms, entities = pd.factorize(entity.iloc[keyed], sort=True)
-        _refuse_respellings(entities, entity.name)
+        refuse_respellings(entities, entity.name, "number the firms")
         if grid is None:
             grid, periods = PeriodGrid.infer(time.iloc[keyed], firms)
             start = int(periods[has_data].min())
@@ -208,18 +190,3 @@ class Panel:
                 f"{self.time.name} {show(self.time.iloc[one])}: rows {show(self.index[one])} and "
                 f"{show(self.index[other])}. Keep one row for each (entity, time)."
             )
-
-
-def plain_spelling(entities: pd.Index) -> pd.Index:
-    """Spell entities as text, without the differences of case and spacing that typing brings."""
-    text = entities.astype(str).str.normalize("NFKC").str.casefold()
-    return text.str.split().str.join(" ").str.removesuffix(".0")
-
-
-def _refuse_respellings(entities: pd.Index, name: Hashable) -> None:
-    if entities.dtype.kind == "O" and (plain := plain_spelling(entities)).has_duplicates:
-        one, other, *_ = entities[plain == plain[plain.duplicated()][0]]
-        raise ValueError(
-            f"Column {show(name)} holds both {show(one)} and {show(other)}. Spell one firm in one "
-            "way (.str.lower().str.split().str.join(' ')), or number the firms if they differ."
-        )

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from sgdyn._base.checks import require_alpha, require_integer, show, to_floats
+from sgdyn._base.checks import align, require_alpha, require_integer, show, to_floats
 from sgdyn._base.formulas import caller_context
 from sgdyn._base.model import unsupported
 from sgdyn._base.summary import Summary
@@ -16,7 +16,6 @@ from sgdyn._base.types import Floats, Integers, Seed
 from sgdyn.hmm import newdata, outcomes, plots, residuals, summary, switching
 from sgdyn.hmm.estimates import GroupEstimates
 from sgdyn.hmm.likelihood import Membership
-from sgdyn.hmm.panel import align
 
 # Questions that smooth the panel at many parameter values spend about this many operations.
 _AVERAGING_OPERATIONS = 3e9

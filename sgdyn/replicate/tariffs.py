@@ -92,5 +92,7 @@ def _side_by_side(fits: dict[str, SarmanovResults]) -> Summary:
         f"no more, although the residuals correlate at {residual:.2f}. It measures that limit, and "
         "not the firms' dependence. The full-range fit joins the same margins by a Gaussian "
         f"copula, and finds {copula:.2f}.",
+        "On the bound the Sarmanov fit bends its margins to make room for more correlation, which "
+        "moves its effects. There an estimate over its standard error is not a valid z.",
     ]
     return Summary([Table(rows, ["", *fits], "Double Poisson regressions")], notes)

@@ -11,12 +11,14 @@ import pandas as pd
 from formulaic import Formula
 
 from sgdyn._base.checks import is_numeric, show
-from sgdyn._base.formulas import columns_used
+from sgdyn._base.formulas import columns_used, factor_columns
 from sgdyn._base.types import Floats
 from sgdyn.sarmanov.rows import Rows
 
 if TYPE_CHECKING:
     from sgdyn.sarmanov.model import SarmanovCount
+
+_STEPS = r"[<>]|[=!]=|//|\b(floor|ceil|round|rint|sign|digitize|isin|between)\("
 
 # New contents of some columns, by (design, column): one value for all rows, or one a row
 Columns = dict[tuple[int, int], Floats]
@@ -60,13 +62,17 @@ class Regressors:
     """
 
     def __init__(self, model: "SarmanovCount", fixed: Mapping[Any, Any]) -> None:
-        self._layout, self.rows, self._original = model._layout, model._rows, model._rows
+        self._layout = model._layout
+        # The designs and the variables as sampled, and then with the fixed values in place
+        self._sampled_rows = self.rows = model._rows
         variables = model._variables()
         self._frame = pd.DataFrame() if variables is None else variables.loc[self.rows.used]
-        self._variables = self._frame
+        self._sampled_frame = self._frame
         everywhere = range(len(self.rows.designs))
         for key, value in fixed.items():
-            name = self._layout.regressors(0)[key] if isinstance(key, int) else key
+            name = dict(enumerate(self._layout.regressors(0))).get(key, key)
+            if np.ndim(value):
+                raise ValueError(f"atexog takes one value for {show(name)}; call once for each.")
             if name in self._frame and (columns := self._evaluate(name, value, everywhere)):
                 self._frame = self._frame.assign(**{name: value})
             elif not (columns := dict.fromkeys(self._places(name, everywhere), value)):
@@ -89,7 +95,7 @@ class Regressors:
         names = [name for design in designs for name in self._layout.regressor_names[design]]
         for name in dict.fromkeys(names):
             places = self._places(name, designs)
-            sample = self._original.designs[places[0][0]][:, places[0][1]]
+            sample = self._sampled_rows.designs[places[0][0]][:, places[0][1]]
             if places[0] in taken or np.ptp(sample) == 0:
                 continue
             values = self.rows.designs[places[0][0]][:, places[0][1]]
@@ -115,23 +121,43 @@ class Regressors:
         names = self._layout.regressor_names
         return [(design, names[design].index(name)) for design in designs if name in names[design]]
 
-    def _reads(self, expression: str) -> list[str]:
-        if expression in self._frame.columns:
-            return [expression]
-        return columns_used(f"{{{expression}}}", self._frame)
-
     def _entangled(self, designs: list[int]) -> list[str]:
-        """List the variables of every term that shares a variable with another term."""
+        """List the variables of every term whose columns cannot move one at a time."""
         if self._frame.empty:
             return []
-        terms = {
-            str(term): {name for factor in term.factors for name in self._reads(factor.expr)}
-            for design in designs
-            for term in Formula(self._layout.terms[design].formula)
+        formulas = [self._layout.terms[design] for design in designs]
+        names = [name for design in designs for name in self._layout.regressor_names[design]]
+        factors = {
+            str(term): [factor.expr for factor in term.factors]
+            for terms in formulas
+            for term in Formula(terms.formula)
         }
-        uses = Counter(name for names in terms.values() for name in names)
-        shared = [names for names in terms.values() if any(uses[name] > 1 for name in names)]
-        return list(dict.fromkeys(name for names in shared for name in sorted(names)))
+        reads = {
+            term: {name for factor in own for name in factor_columns(factor, self._frame)}
+            for term, own in factors.items()
+        }
+        uses = Counter(name for own in reads.values() for name in own)
+        variables = []
+        for term, own in reads.items():
+            # Splines, and codings without a baseline, have no column that means a change by itself.
+            basis = any(name.startswith(f"{term}[") and "[T." not in name for name in names)
+            if basis or any(uses[name] > 1 for name in own):
+                for factor in factors[term]:
+                    self._refuse_steps(
+                        factor, any(factor in terms.categories for terms in formulas)
+                    )
+                variables += sorted(own)
+        return list(dict.fromkeys(variables))
+
+    def _refuse_steps(self, factor: str, categorical: bool) -> None:
+        """Refuse a factor that cuts a variable into classes, which has no derivative in it."""
+        if factor in self._frame or re.fullmatch(r"C\((\w+|`[^`]+`)(,.*)?\)", factor):
+            return
+        if categorical or re.search(_STEPS, factor):
+            raise ValueError(
+                f"{factor} changes in steps, and shares a variable with other terms or columns. "
+                "Make it a column of the data, so that it has a marginal effect of its own."
+            )
 
     def _evaluate(self, variable: str, values: Any, designs: Any) -> Columns:
         """Return the columns of the designs that read a variable, with it at other values."""
@@ -157,9 +183,9 @@ class Regressors:
     def _variable_changes(
         self, variable: str, designs: list[int], dummy: bool, count: bool
     ) -> Iterator[Slope | Jump]:
-        sample = self._variables[variable]
+        sample = self._sampled_frame[variable]
         factors = [own for design in designs for own in self._layout.terms[design].categories]
-        categorical = any(variable in self._reads(factor) for factor in factors)
+        categorical = any(variable in factor_columns(factor, self._frame) for factor in factors)
         if categorical or not is_numeric(sample):
             first, *others = sample.astype("category").cat.remove_unused_categories().cat.categories
             sides = [

@@ -1,5 +1,6 @@
 """The kinds of standard error, and the clusters that the user names."""
 
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -52,6 +53,12 @@ class Covariance:
             raise ValueError(f"Row {show(row)} has no cluster. Give it one, or drop the row.")
         if len(labels) < 2:
             raise ValueError("Clustered standard errors need at least two clusters; got one.")
+        if len(labels) <= model.nparams:
+            warnings.warn(
+                f"With {len(labels)} clusters for {model.nparams} parameters, clustered standard "
+                "errors are too small and joint tests fail.",
+                stacklevel=3,
+            )
         return cls(cov_type, len(labels), codes)
 
     def clusters(self, model: "SarmanovCount") -> csr_array | None:

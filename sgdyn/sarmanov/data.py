@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from formulaic import Formula
 from formulaic.errors import FormulaicError
 
 from sgdyn._base.checks import refuse_cells, require_full_rank, show, to_floats
-from sgdyn._base.formulas import Context, Terms, complete_rows
+from sgdyn._base.formulas import Context, Terms, columns_used, complete_rows
 from sgdyn._base.types import Flags, Floats
 from sgdyn.counts.specification import Specification
 from sgdyn.sarmanov import inputs
@@ -239,3 +240,22 @@ def _default_names(design: Floats) -> list[str]:
     for position in ones:
         names.insert(position, "const")
     return names
+
+
+def refuse_circular_counts(layout: Layout, data: pd.DataFrame) -> None:
+    """Refuse a count that explains itself, directly or through other counts."""
+    counts = layout.count_names
+    explained_by = {
+        count: {
+            name
+            for design in roles.values()
+            for name in columns_used(layout.terms[design].formula, data)
+            if name in counts
+        }
+        for count, roles in zip(counts, layout.design_of, strict=True)
+    }
+    try:
+        TopologicalSorter(explained_by).prepare()
+    except CycleError as error:
+        circle = " ~ ".join(error.args[1])
+        raise ValueError(f"A count cannot be among its own regressors ({circle}).") from None

@@ -74,11 +74,15 @@ class MarginalEffects:
         return pd.concat([self._centre - margin, self._centre + margin], axis=1, ignore_index=True)
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Return the effects, standard errors, z, p-values and limits in one frame."""
+        """Return the effects, standard errors, z, p-values and limits in one frame.
+
+        If a bound binds, ``one_step`` holds the centre of the intervals.
+        """
         columns = [self.margeff, self.margeff_se, self.tvalues, self.pvalues, self.conf_int(alpha)]
         effect = _METHODS[self.margeff_options["method"]]
         names = [effect, "Std. Err.", "z", "Pr(>|z|)", "Conf. Int. Low", "Conf. Int. Hi."]
-        return pd.concat(columns, axis=1).set_axis(names, axis=1)
+        frame = pd.concat(columns, axis=1).set_axis(names, axis=1)
+        return frame if self._centre.equals(self.margeff) else frame.assign(one_step=self._centre)
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """Return a table for each count."""
@@ -98,7 +102,7 @@ class MarginalEffects:
             rows = [
                 [name, number(effect), number(se), f"{z:.3f}", f"{p:.3f}", *map(number, limits)]
                 for name, (effect, se, z, p, *limits) in zip(
-                    part.index.get_level_values(-1), part.to_numpy(), strict=True
+                    part.index.get_level_values(-1), part.to_numpy()[:, :6], strict=True
                 )
             ]
             tables.append(wrapped_table(rows, header, f"Effects on {count or 'the mean'}, {place}"))
@@ -177,6 +181,12 @@ def get_margeff(
         return MarginalEffects(pd.DataFrame(each, rows.index, index), None, options, None, [])
     jacobian, shift = np.array(gradients), self.params_one_step.to_numpy() - params
     notes = [f"Discrete changes: {', '.join(dict.fromkeys(discrete))}."] if discrete else []
+    for position, name in enumerate(model.count_names):
+        if model._is_unbounded(params, position):
+            notes.append(
+                f"The dispersion of {name} is at its cap, where the mean grows explosively with "
+                "the regressors, so a few rows may make these effects. family='negbin' suits it."
+            )
     if shift.any():
         notes.append("The bound binds, so z, p and the intervals rest on the one-step estimate.")
     estimates = pd.Series(effects, index)
@@ -212,7 +222,9 @@ class _Place:
 
     def jet(self, position: int, columns: Columns) -> Jet:
         """Return a count's mean, or its logarithm, with some columns replaced."""
-        mean = self._model._mean_jet(self._params, self._with(columns), position)
+        rows = self._with(columns)
+        mean = self._model._mean_jet(self._params, rows, position)
+        self._model._require_finite_means(self._params, rows, position, mean.value)
         return mean.log() if self._method.startswith("ey") else mean
 
     def _average(self, rows: Rows, position: int, by_predictor: Floats) -> Floats:

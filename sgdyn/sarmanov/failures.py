@@ -20,7 +20,7 @@ _SEPARATIONS = {
     ),
     "dispersion": (
         "the dispersion of {} goes to zero or infinity",
-        "Simplify this count's dispersion formula, or choose another family.",
+        "Simplify this count's dispersion formula, or use family='negbin' if it is overdispersed.",
     ),
     "inflation": (
         "the chance of an extra zero in {} goes to 0 or 1",

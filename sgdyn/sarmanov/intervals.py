@@ -86,11 +86,13 @@ class Prediction:
         """Return the predictions, their standard errors and their confidence limits.
 
         For rows' means, ``obs_ci_lower`` and ``obs_ci_upper`` are the fitted quantiles of the count
-        itself.
+        itself. If a bound binds, ``one_step`` holds the centre of the confidence intervals.
         """
         require_alpha(alpha)
         levels = {"lower": alpha / 2, "upper": 1 - alpha / 2}
         tables = {"predicted": self.predicted, "se": self.se}
+        if np.nan_to_num(self._shift).any():
+            tables["one_step"] = self._limit(0.5)
         tables |= {f"ci_{side}": self._limit(level) for side, level in levels.items()}
         if self._quantiles is not None:
             tables |= {f"obs_ci_{side}": self._quantiles(level) for side, level in levels.items()}

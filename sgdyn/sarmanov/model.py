@@ -20,7 +20,13 @@ from sgdyn.counts.estimate import Independent, estimate, fit_independent, profil
 from sgdyn.counts.margins import NoOptimum
 from sgdyn.counts.sample import Sample, orthonormalize
 from sgdyn.sarmanov.covariance import Covariance
-from sgdyn.sarmanov.data import Vectors, check_rows, from_arrays, from_formulas
+from sgdyn.sarmanov.data import (
+    Vectors,
+    check_rows,
+    from_arrays,
+    from_formulas,
+    refuse_circular_counts,
+)
 from sgdyn.sarmanov.failures import explain
 from sgdyn.sarmanov.layout import Layout
 from sgdyn.sarmanov.prediction import predict_rows
@@ -157,6 +163,7 @@ class SarmanovCount(Structure):
         layout, rows, n_dropped = from_formulas(formula, data, others, vectors, caller_context())
         model = cls.__new__(cls)
         model._frame = pd.DataFrame(data).copy(deep=False)
+        refuse_circular_counts(layout, model._frame)
         model._build(layout, rows, n_dropped, family, zero_truncated, kernel, dependence)
         return model
 
@@ -208,6 +215,7 @@ class SarmanovCount(Structure):
         cov_kwds: dict[str, Any] | None = None,
         maxiter: int = _MAXITER,
         n_jobs: int = -1,
+        disp: bool | None = None,
     ) -> SarmanovResults:
         """Maximise the likelihood by Newton's method.
 
@@ -225,6 +233,8 @@ class SarmanovCount(Structure):
         maxiter : int, default 200
         n_jobs : int, default -1
             Threads for large data, -1 for one a core. The result does not depend on it.
+        disp : bool, optional
+            Print the outcome of the maximisation, as in statsmodels.
 
         Returns
         -------
@@ -255,6 +265,8 @@ class SarmanovCount(Structure):
             except NoOptimum as failure:
                 raise ValueError(explain(self, failure)) from None
             result = SarmanovResults._from_estimate(self, likelihood, fit, constrain, covariance)
+        if disp:
+            print(f"Objective {result._fit.objective:.4f}, {result._fit.iterations} iterations.")
         if not result.converged:
             warnings.warn(
                 f"The fit stopped after {fit.solution.iterations} iterations with a KKT residual "
@@ -263,6 +275,12 @@ class SarmanovCount(Structure):
                 stacklevel=2,
             )
         return result
+
+    @property
+    def freq_weights(self) -> Floats:
+        """How many times each row used occurs."""
+        self._require_data()
+        return self._rows.weights
 
     def loglike(self, params: Any) -> float:
         """Return the log-likelihood; minus infinity if an observed probability is not positive."""

@@ -249,19 +249,24 @@ def plot_dependence(
         )
         values = np.r_[values.clip(*0.999 * bounds), beyond, estimate]
     values = np.unique(values)
-    profile = model._profile(self.params, which, values, fit.held, fit.constrain)
+    # A pairwise fit's objective is the sum over the pairs, divided by this.
+    factor = len(model.count_names) - 1 if fit.pairwise else 1
+    profile = factor * model._profile(self.params, which, values, fit.held, fit.constrain)
 
     fig, ax = axes(ax, fig, (5.5, 3.8))
     known = np.isfinite(profile)
     ax.plot(values[known], profile[known], color=_BLUE, label="profile")
-    ax.plot(estimate, fit.objective, "o", color=_BLUE, label="estimate")
+    ax.plot(estimate, factor * fit.objective, "o", color=_BLUE, label="estimate")
     if self.cov_type == "nonrobust" and not (fit.pairwise or fit.at_boundary):
         ax.axhline(
             fit.objective - chdtri(1, 0.05) / 2, color="0.5", lw=0.8, ls=":", label="95% cut"
         )
     for position, bound in enumerate(bounds[abs(bounds - values.mean()) < 2 * np.ptp(values)]):
         ax.axvline(bound, color=_RED, lw=1, ls="--", label=None if position else "bound")
-    ax.set(xlabel=literal(name), ylabel="pairwise " * fit.pairwise + "log-likelihood")
+    ax.set(
+        xlabel=literal(name),
+        ylabel="sum of the pairs' log-likelihoods" if fit.pairwise else "log-likelihood",
+    )
     ax.ticklabel_format(axis="y", useOffset=False)
     ax.legend(frameon=False, fontsize=8)
     return fig

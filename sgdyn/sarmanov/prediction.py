@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from sgdyn._base.checks import require_choice, show, to_floats
+from sgdyn._base.checks import align, require_choice, show, to_floats
 from sgdyn._base.formulas import caller_context
 from sgdyn._base.results import Results
 from sgdyn._base.types import Floats, Seed
@@ -57,12 +57,8 @@ class Predictor:
         if self.which == "linear":
             return np.column_stack([self._linear(params, position) for position in positions])
         means = np.array([model._distribution(params, rows, k).mean().value for k in positions]).T
-        if not np.isfinite(means).all():
-            row, position = np.argwhere(~np.isfinite(means))[0]
-            raise ValueError(
-                f"The mean of {show(model.count_names[position])} is too large to compute in row "
-                f"{show(rows.labels[row])}. Check that row's regressors and their units."
-            )
+        for position in positions:
+            model._require_finite_means(params, rows, position, means[:, position])
         if self.which == "mean" and not self.question.given:
             return means
         law = model._law(params, rows)
@@ -110,17 +106,11 @@ def _read_given(names: list[str], rows: Rows, given: Any) -> tuple[Rows, dict[in
     columns = {}
     for name, values in given.items():
         require_choice("a key of `given`", name, names)
-        if isinstance(values, pd.Series) and not values.index.equals(rows.index):
-            raise ValueError(f"given[{name!r}] has a different index from the rows.")
-        if np.ndim(values) and np.shape(values) != (len(rows.index),):
-            raise ValueError(f"given[{name!r}] must be one count, or one for each row.")
-        columns[name] = pd.Series(values, range(len(rows.index))) if np.isscalar(values) else values
+        each = np.full(len(rows.index), values) if np.isscalar(values) else values
+        columns[name] = align(each, rows.index, f"given count {show(name)}")
     if not columns:
         return rows, {}
-    frame = pd.concat(
-        {name: pd.Series(own).set_axis(rows.index) for name, own in columns.items()}, axis=1
-    )
-    known = to_floats(frame)
+    known = to_floats(pd.concat(columns, axis=1))
     used = rows.used & ~np.isnan(known).any(axis=1)
     rows = replace(rows.take(used[rows.used]), index=rows.index, used=used)
     return rows, {names.index(name): own for name, own in zip(given, known[used].T, strict=True)}
@@ -216,7 +206,10 @@ class Predictions(Results):
         predictor = Predictor(self.model, rows, which, y_values, given)
         rows, params = predictor.rows, self.params.to_numpy()
         _require_rows(rows)
-        weights = rows.weights * (1 if agg_weights is None else np.asarray(agg_weights)[rows.used])
+        weights = rows.weights
+        if agg_weights is not None:
+            given_weights = align(agg_weights, rows.index, "agg_weights").to_frame()
+            weights = weights * to_floats(given_weights)[rows.used, 0]
 
         def pool(values: Floats) -> Floats:
             return weights[None] @ values / weights.sum() if average else values
@@ -335,6 +328,8 @@ class Predictions(Results):
         means, rows = self.predict().to_numpy(), self.model._rows
         residuals = rows.counts - means[rows.used].reshape(rows.counts.shape)
         return label_rows(residuals, rows.index, rows.used, self.model.count_names)
+
+    resid_response = resid
 
     @property
     def resid_pearson(self) -> Any:

@@ -180,6 +180,6 @@ def _whole(values: Any, name: str) -> Integers:
 def _refuse_size(cells: int, limit: int = MOST_CELLS) -> None:
     if cells > limit:
         raise ValueError(
-            f"This takes {cells:,} probabilities, above the limit of {limit:,}. Give fewer rows, "
-            "or fewer y_values."
+            f"This takes {cells:,} probabilities, above the limit of {limit:,}. Give fewer "
+            "values, as in y_values=range(3), or fewer rows."
         )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.special import ndtr, ndtri
 
 from sgdyn._base.summary import Summary, Table, facts_table, number, wrapped_table
 from sgdyn.counts.choice import COPULA, NARROWEST_RANGE
@@ -18,17 +19,71 @@ def summarize(result: "SarmanovResults", title: str | None, alpha: float) -> Sum
     model = result.model
     joint = len(model.count_names) > 1
     title = title or ("Sarmanov Count Regression" if joint else "Count Regression")
-    tables = [facts_table(title, _facts(result))]
+    tables, loose = [facts_table(title, _facts(result))], _loose_dispersions(result)
     for position, (labels, block) in enumerate(zip(model._labels, model._blocks, strict=False)):
         tables.append(_coefficients(result, block, labels, _count_title(result, position), alpha))
+        if position in loose:
+            tables.append(_scaled_coefficients(result, position, alpha))
     if model._pairs:
         pairs = [f"{model.count_names[j]}, {model.count_names[k]}" for j, k in model._pairs]
         meaning = ", the latent correlation" if model.kernel == COPULA else ""
         title = f"Dependence ({model.dependence}{meaning})"
         tables.append(_coefficients(result, model._blocks[-1], pairs, title, alpha))
         tables.append(_ranges(result, pairs))
-    notes = (_kernel_notes, _dependence_notes, _held_notes, _fit_notes)
+    notes = (_kernel_notes, _dependence_notes, _held_notes, _scaling_notes, _fit_notes)
     return Summary(tables, [note for write in notes for note in write(result)])
+
+
+def _loose_dispersions(result: "SarmanovResults") -> dict[int, int]:
+    """Find the dispersions, by count, that are at a cap or cannot be told from 0.
+
+    The data then measure the coefficients times the dispersion, and not the coefficients.
+    """
+    model = result.model
+    places = {
+        position: model._predictor_blocks(position)[1].params.start
+        for position, own in enumerate(model._specifications)
+        if own.scaled
+    }
+    ratios = result.params / result.bse
+    return {position: place for position, place in places.items() if not ratios.iloc[place] > 3}
+
+
+def _scaled_coefficients(result: "SarmanovResults", position: int, alpha: float) -> Table:
+    model, params = result.model, result.params.to_numpy()
+    mean, dispersion = model._predictor_blocks(position)[:2]
+    place = dispersion.params.start
+    jacobian = np.eye(len(params))[mean.params] * params[place]
+    jacobian[:, place] = params[mean.params]
+    products = params[mean.params] * params[place]
+    errors = np.sqrt(np.diag(jacobian @ result._covariance @ jacobian.T).clip(0))
+    centres = products + jacobian @ (result.params_one_step.to_numpy() - params)
+    margin = ndtri(1 - alpha / 2)
+    rows = [
+        [
+            name,
+            number(value),
+            number(se),
+            f"{centre / se:.3f}",
+            f"{2 * ndtr(-abs(centre / se)):.3f}",
+            number(centre - margin * se),
+            number(centre + margin * se),
+        ]
+        for name, value, se, centre in zip(mean.names, products, errors, centres, strict=True)
+    ]
+    header = ["", "product", "std err", "z", "P>|z|", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
+    title = f"{model.count_names[position]}: coefficients times {dispersion.names[0]}"
+    return wrapped_table(rows, header, title)
+
+
+def _scaling_notes(result: "SarmanovResults") -> Iterator[str]:
+    for place in _loose_dispersions(result).values():
+        name = result.params.index[place]
+        if name not in result.held:
+            yield (
+                f"{name} is imprecise, and the z of the coefficients inherit that. Judge the "
+                f"regressors by the table of their products with it, or by get_margeff()."
+            )
 
 
 def _count_title(result: "SarmanovResults", position: int) -> str:
@@ -172,7 +227,7 @@ def _held_notes(result: "SarmanovResults") -> Iterator[str]:
                 yield (
                     f"{name} has no finite optimum and is held at its cap of {value:g}. {advice} "
                     "The fitted means and probabilities are right, but the size of the "
-                    f"coefficients depends on that cap."
+                    "coefficients depends on that cap: report their products with it."
                 )
             else:
                 yield f"{name} is held at its limit of {value:g}. {advice}"
@@ -182,8 +237,8 @@ def _held_notes(result: "SarmanovResults") -> Iterator[str]:
     if unmoved and model.kernel == COPULA:
         yield (
             f"No finite optimum: {unmoved}. The likelihood is as high at the cap of "
-            f"+-{LARGEST_CORRELATION}, as when two counts never occur together, so the value is "
-            "held where it no longer matters. The fitted probabilities and the correlation of the "
+            f"+-{LARGEST_CORRELATION}, as when two counts never occur together or are equal, so it "
+            "is held where it no longer matters. The fitted probabilities and the correlation of the "
             "counts are right."
         )
     elif unmoved:

@@ -150,6 +150,16 @@ class SarmanovResults(Predictions, kind="sarmanov"):
         """The log-likelihood of the same model with an intercept alone in each predictor."""
         return null_loglike(self._likelihood(), self._fit.constrain)
 
+    @property
+    def llr(self) -> float:
+        """The likelihood ratio against `llnull`."""
+        return 2 * (self.llf - self.llnull)
+
+    @property
+    def prsquared(self) -> float:
+        """McFadden's pseudo R-squared."""
+        return 1 - self.llf / self.llnull
+
     @cached_property
     def _covariance(self) -> Floats:
         return self._fit.covariance

@@ -150,6 +150,27 @@ class Structure(Model):
         """Return one count's exact mean, with derivatives in its `_predictor_blocks`."""
         return self._distribution(self._check_params(params), rows, position, True).mean()
 
+    def _is_unbounded(self, params: Floats, position: int) -> bool:
+        """Tell whether a count's dispersion is so near 0 that some rows have no finite mean."""
+        own = self._specifications[position]
+        return own.scaled and params[self._predictor_blocks(position)[1].params.start] < 1e-4
+
+    def _require_finite_means(
+        self, params: Floats, rows: Rows, position: int, means: Floats
+    ) -> None:
+        if np.isfinite(means).all():
+            return
+        cause = "Check that row's regressors and their units."
+        if self._is_unbounded(params, position):
+            cause = (
+                "The count is more dispersed than this family can be, and at the dispersion's cap "
+                "such regressors give no finite mean. Use family='negbin'."
+            )
+        raise ValueError(
+            f"The mean of {show(self.count_names[position])} is too large to compute in row "
+            f"{show(rows.labels[np.argmin(np.isfinite(means))])}. {cause}"
+        )
+
     def _law(self, params: Any, rows: Rows) -> JointLaw:
         """Return the joint distribution, with the dependence shrunk where a row needs it."""
         params = self._check_params(params)

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 from statsmodels.tools.numdiff import approx_fprime
 
+import sgdyn
 from sgdyn import SarmanovCount
 
 
@@ -100,6 +101,97 @@ def test_a_variable_moves_in_all_its_terms_and_formulas(data):
     assert max(map(len, str(effects.summary()).splitlines())) <= 78
     loaded = pickle.loads(pickle.dumps(result))
     assert str(loaded.get_margeff(dummy=True)) == str(effects)
+
+
+def test_the_coding_of_a_regressor_does_not_change_its_effect(data):
+    def effects(formula):
+        result = SarmanovCount.from_formula(formula, data, family="poisson").fit()
+        return result.get_margeff(dummy=True).summary_frame().iloc[:, :2]
+
+    for coded in ("0 + C(g)", "C(g, Sum)"):
+        assert_allclose(effects(f"u ~ {coded}"), effects("u ~ g"), rtol=1e-6)
+    for coded in ("poly(x, 2)", "center(x) + I(center(x) ** 2)"):
+        assert_allclose(effects(f"u ~ {coded}"), effects("u ~ x + I(x**2)"), rtol=1e-5)
+    assert effects("u ~ I(kids > 1)").iloc[0, 0] == pytest.approx(
+        data.u.groupby(data.kids > 1).mean().diff().iloc[1]
+    )
+    for steps in ("I(kids > 1) * d", "kids + C(kids >= 2)", "kids + np.floor(kids / 2)"):
+        with pytest.raises(ValueError, match="changes in steps"):
+            effects(f"u ~ {steps}")
+
+
+def test_a_term_that_reads_other_rows_is_not_applied_to_new_ones(data):
+    result = SarmanovCount.from_formula("u ~ I(x - x.mean())", data).fit()
+    assert len(result.get_margeff().margeff) == 1
+    with pytest.raises(ValueError, match="depends on other rows"):
+        result.predict(data.head(1))
+
+
+def test_averaging_weights_are_matched_by_label(joint, data):
+    average = joint.get_prediction(average=True, agg_weights=data.d.sort_values()).predicted
+    assert_allclose(average.iloc[0], joint.predict()[data.d == 1].mean())
+
+
+def test_compare_knows_a_sample_by_its_weighted_rows(data):
+    def fit(frame, **options):
+        return SarmanovCount.from_formula("u + v ~ d", frame, kernel="laplace", **options).fit()
+
+    weights = 1 + data.kids.to_numpy()
+    weighted = fit(data, freq_weights=weights)
+    table = sgdyn.compare({"a": weighted, "b": fit(data.loc[data.index.repeat(weights)])})
+    assert table.delta_bic.max() < 1e-5
+    for rival in (
+        fit(data, freq_weights=weights[::-1]),
+        fit(data.assign(v=np.sort(data.v)), freq_weights=weights),
+    ):
+        with pytest.raises(ValueError, match="different samples"):
+            sgdyn.compare({"a": weighted, "b": rival})
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("u ~ u + x", r"own regressors \(u ~ u\)"),
+        (["u ~ v", "v ~ np.log1p(u)"], "own regressors"),
+        ("u ~ typed", "both 'A ' and 'a'"),
+        ("u ~ g + np.logg(x)", r"no attribute 'logg'\]$"),
+    ],
+)
+def test_formulas_that_cannot_be_meant(data, formula, message):
+    frame = data.assign(typed=data.g.mask((data.g == "a") & (data.d == 1), "A "))
+    with pytest.raises(ValueError, match=message):
+        SarmanovCount.from_formula(formula, frame)
+
+
+def test_a_users_variable_named_c_leaves_the_formula_alone(data):
+    C = np.eye(2)
+    assert SarmanovCount.from_formula("u ~ C(d)", data).nparams == len(C) + 1
+
+
+def test_too_few_clusters_warn(joint):
+    with pytest.warns(UserWarning, match="3 clusters for 8 parameters"):
+        joint.model.fit(cov_type="cluster", cov_kwds={"groups": "g"}, disp=0)
+
+
+def test_a_dispersion_near_or_at_its_cap_is_explained(real_data):
+    german = real_data("german_health_1984")
+    summary = (
+        SarmanovCount.from_formula("docvis + hospvis ~ outwork + kids + age", german)
+        .fit()
+        .summary()
+    )
+    products = next(
+        table for table in summary.tables if table.title == "docvis: coefficients times theta"
+    )
+    # The likelihood ratio for outwork is 46.4.
+    assert float(products.data[2][3]) == pytest.approx(np.sqrt(46.4), rel=0.15)
+    survey = real_data("ahs_1977")
+    result = SarmanovCount.from_formula(
+        "hospdays ~ " + " + ".join(survey.columns[:12]), survey
+    ).fit()
+    assert "a few rows may make these effects" in " ".join(result.get_margeff().summary().notes)
+    with pytest.raises(ValueError, match="no finite mean"):
+        result.get_margeff(dummy=True)
 
 
 def test_effects_count_weights_as_repeated_rows(data):

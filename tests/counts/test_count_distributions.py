@@ -31,6 +31,8 @@ def test_methods_match_mpmath(family, exact, mu, dispersion):
     assert_allclose(frozen.sf(y[:40]), mass[::-1].cumsum()[::-1][1:41], rtol=1e-9)
     levels = [0.001, 0.3, 0.9, 0.9999]
     assert_array_equal(frozen.ppf(levels), mass.cumsum().searchsorted(levels))
+    beyond = mass[::-1].cumsum()[::-1][1:]
+    assert frozen.isf(1e-18) == np.argmax(beyond <= 1e-18)
     table = stats.rv_discrete(values=(y, mass))
     assert_allclose(frozen.stats("mvsk"), table.stats(moments="mvsk"), rtol=1e-6)
     assert frozen.moment(2) == pytest.approx(table.moment(2))
