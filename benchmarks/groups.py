@@ -118,7 +118,7 @@ def time_em(data, ours, theirs, repeats):
 def time_search(folder, repeats):
     frame = pd.read_csv(Path(folder) / "fca_associations.csv").set_index(["id", "year"])[FCA5]
     rows = ((frame - frame.mean()) / frame.std()).sort_index()
-    lengths = rows.groupby(level="id").size()
+    lengths = rows.groupby(level="id").size().to_numpy()
 
     def one_start(seed):
         hmm = GaussianHMM(3, "full", n_iter=300, implementation="scaling", random_state=seed)

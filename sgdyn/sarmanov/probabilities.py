@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from sgdyn._base.checks import require_choice, show
-from sgdyn._base.parallel import Progress
+from sgdyn._base.parallel import Progress, thread_map
 from sgdyn._base.types import Floats, Integers
 from sgdyn.counts.law import CopulaLaw, JointLaw
 
@@ -19,6 +19,7 @@ MOST_CELLS = 50_000_000
 # A copula of three or more counts integrates for each cell.
 MOST_INTEGRALS = 2_000_000
 _CELLS_PER_BATCH = 2**15
+_ROWS_PER_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -115,8 +116,9 @@ class Question:
         margin = law.margins[position]
         if not self.given:
             return margin.mean() if self.which == "mean" else margin.variance()
-        moments = np.empty(len(law))
-        for rows in np.array_split(np.arange(len(law)), -(-len(law) // 256)):
+
+        @np.errstate(all="ignore")
+        def on_rows(rows: Integers) -> Floats:
             own = margin.take(rows)
             counts, mass = own.distribution.table()
             each = np.repeat(rows, counts.shape[1])
@@ -127,8 +129,15 @@ class Question:
                 raise ValueError("The counts in `given` are too unlikely to condition a moment on.")
             mean = np.average(counts, axis=1, weights=mass)
             spread = np.average((counts - mean[:, None]) ** 2, axis=1, weights=mass)
-            moments[rows] = mean if self.which == "mean" else spread
-        return moments
+            progress.advance(len(rows))
+            return mean if self.which == "mean" else spread
+
+        batches = np.array_split(np.arange(len(law)), -(-len(law) // _ROWS_PER_BATCH))
+        with (
+            Progress(len(law), "Moments", None) as progress,
+            thread_map(-1, len(batches)) as mapper,
+        ):
+            return np.concatenate(list(mapper(on_rows, batches)))
 
     def _chances(self, law: JointLaw, positions: Sequence[int], cells: Integers) -> Floats:
         """Return each row's probability of each of some cells, which hold one value a position."""

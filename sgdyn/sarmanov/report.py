@@ -238,8 +238,8 @@ def _held_notes(result: "SarmanovResults") -> Iterator[str]:
         yield (
             f"No finite optimum: {unmoved}. The likelihood is as high at the cap of "
             f"+-{LARGEST_CORRELATION}, as when two counts never occur together or are equal, so it "
-            "is held where it no longer matters. The fitted probabilities and the correlation of the "
-            "counts are right."
+            "is held where it no longer matters. The fitted probabilities and the correlation of "
+            "the counts are right."
         )
     elif unmoved:
         yield (
