@@ -16,18 +16,20 @@ from statsmodels.stats.contrast import ContrastResults
 from sgdyn._base import saving
 from sgdyn._base.checks import require_alpha
 from sgdyn._base.model import unsupported
-from sgdyn._base.summary import Summary, number
+from sgdyn._base.summary import Summary
 from sgdyn._base.types import Floats
 
 
 class Results(GenericLikelihoodModelResults):
     """Estimates as labelled pandas objects, with Wald tests and lasting storage.
 
-    A subclass provides `_covariance`, `summary`, `_state`, `_from_state` and `_drop_data`, and
+    A subclass provides `_covariance`, `summary`, `_state`, `_from_state` and `_LASTING`, and
     names its stored kind in the class statement: ``class Mine(Results, kind="mine")``.
     """
 
     _kind: ClassVar[str]
+    # Cached attributes that need the data, and that `summary` needs once the data are gone
+    _LASTING: ClassVar[tuple[str, ...]] = ()
     cov_type = "nonrobust"
     scale = 1.0
 
@@ -131,16 +133,6 @@ class Results(GenericLikelihoodModelResults):
             ) from error
         return parsed.constraint_matrix, parsed.constraint_values
 
-    def _coefficient_rows(self, labels: dict[str, str], alpha: float) -> list[list[str]]:
-        """Format the usual coefficient table for the parameters in `labels` (name: label)."""
-        limits = self.conf_int(alpha)
-        columns = [self.params, self.bse, self.tvalues, self.pvalues, limits[0], limits[1]]
-        values = pd.concat(columns, axis=1).loc[list(labels)].to_numpy()
-        return [
-            [label, number(coef), number(se), f"{z:.3f}", f"{p:.3f}", number(low), number(high)]
-            for label, (coef, se, z, p, low, high) in zip(labels.values(), values, strict=True)
-        ]
-
     def summary2(self, *args: Any, **kwargs: Any) -> Summary:
         """Return the same tables as `summary`."""
         return self.summary(*args, **kwargs)
@@ -184,7 +176,8 @@ class Results(GenericLikelihoodModelResults):
 
     def _drop_data(self) -> None:
         """Compute what `summary` needs from the data, then forget this object's own rows."""
-        raise NotImplementedError
+        for name in self._LASTING:
+            getattr(self, name)
 
     def _state(self) -> saving.State:
         """Return all that `_from_state` needs, as arrays, strings, numbers and pandas objects."""

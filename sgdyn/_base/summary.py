@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import ndtr, ndtri
 from statsmodels.iolib import summary, table
 
 WIDTH = 78
@@ -119,6 +121,32 @@ class Table(table.SimpleTable):
             r"\end{tabular}",
         ]
         return "\n".join([r"\begin{center}", *lines, r"\end{center}"] if center else lines)
+
+
+def interval_header(alpha: float) -> list[str]:
+    """Head the columns of an interval's limits, as statsmodels does."""
+    return [f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
+
+
+def wald_rows(
+    labels: Iterable[str], estimates: ArrayLike, errors: ArrayLike, centres: ArrayLike, alpha: float
+) -> list[list[str]]:
+    """Format estimates and standard errors, with z, p and intervals around `centres`."""
+    se, centre = np.asarray(errors), np.asarray(centres)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        scores, margin = centre / se, ndtri(1 - alpha / 2) * se
+    columns = [estimates, se, scores, 2 * ndtr(-abs(scores)), centre - margin, centre + margin]
+    return [
+        [label, number(value), number(error), f"{z:.3f}", f"{p:.3f}", *map(number, limits)]
+        for label, (value, error, z, p, *limits) in zip(
+            labels, np.column_stack(columns), strict=True
+        )
+    ]
+
+
+def wald_header(estimate: str, alpha: float) -> list[str]:
+    """Head the columns of `wald_rows`."""
+    return ["", estimate, "std err", "z", "P>|z|", *interval_header(alpha)]
 
 
 def wrapped_table(rows: Sequence[Sequence[str]], header: Sequence[str], title: str) -> Table:

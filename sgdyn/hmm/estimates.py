@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -26,8 +26,6 @@ class GroupEstimates(Results):
     """Group profiles and the transition matrix, and what follows from them without the data."""
 
     model: StrategicGroupHMM
-    # Cached attributes that need the data, and that `summary` needs once the data are gone
-    _LASTING: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, model: StrategicGroupHMM, values: Floats) -> None:
         super().__init__(model, model._parameters.from_values(values))
@@ -228,10 +226,6 @@ class GroupEstimates(Results):
         renamed.model = self.model._with(group_names=list(names))
         renamed.params = self.params.set_axis(renamed.model.param_names)
         return renamed
-
-    def _drop_data(self) -> None:
-        for name in self._LASTING:
-            getattr(self, name)
 
     def _state(self) -> State:
         lasting = {

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from sgdyn._base.summary import Summary, Table, number
+from sgdyn._base.summary import Summary, Table, interval_header, number
 from sgdyn._base.types import Floats, Integers
 
 
@@ -41,7 +41,7 @@ class OutcomeTest:
 
     def summary(self) -> Summary:
         """Return the tables."""
-        header = ["estimate", "std err", f"[{self.alpha / 2:g}", f"{1 - self.alpha / 2:g}]"]
+        header = ["estimate", "std err", *interval_header(self.alpha)]
         means = [[str(group), *map(number, row)] for group, row in self.means.iterrows()]
         differences = [
             [f"{one} - {other}", *map(number, row.iloc[:4]), f"{row.pvalue:.3f}"]

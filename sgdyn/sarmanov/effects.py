@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.special import ndtr, ndtri
 
 from sgdyn._base.checks import require_alpha, require_choice
-from sgdyn._base.summary import Summary, number, wrapped_table
+from sgdyn._base.summary import Summary, wald_header, wald_rows, wrapped_table
 from sgdyn._base.types import Floats
 from sgdyn.counts.jets import Jet
 from sgdyn.sarmanov.changes import Columns, Jump, Regressors, Slope, with_columns
@@ -86,25 +86,18 @@ class MarginalEffects:
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """Return a table for each count."""
-        frame, place = self.summary_frame(alpha), _PLACES[self.margeff_options["at"]]
-        header = [
-            "",
-            frame.columns[0],
-            "std err",
-            "z",
-            "P>|z|",
-            f"[{alpha / 2:g}",
-            f"{1 - alpha / 2:g}]",
-        ]
+        require_alpha(alpha)
+        frame = pd.DataFrame(
+            {"se": self.margeff_se, "effect": self.margeff, "centre": self._centre}
+        )
+        header = wald_header(_METHODS[self.margeff_options["method"]], alpha)
+        place = _PLACES[self.margeff_options["at"]]
         parts = frame.groupby(level=0, sort=False) if frame.index.nlevels > 1 else [("", frame)]
         tables = []
         for count, part in parts:
-            rows = [
-                [name, number(effect), number(se), f"{z:.3f}", f"{p:.3f}", *map(number, limits)]
-                for name, (effect, se, z, p, *limits) in zip(
-                    part.index.get_level_values(-1), part.to_numpy()[:, :6], strict=True
-                )
-            ]
+            rows = wald_rows(
+                part.index.get_level_values(-1), part.effect, part.se, part.centre, alpha
+            )
             tables.append(wrapped_table(rows, header, f"Effects on {count or 'the mean'}, {place}"))
         return Summary(tables, self._notes)
 

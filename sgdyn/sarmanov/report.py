@@ -4,9 +4,16 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.special import ndtr, ndtri
 
-from sgdyn._base.summary import Summary, Table, facts_table, number, wrapped_table
+from sgdyn._base.summary import (
+    Summary,
+    Table,
+    facts_table,
+    number,
+    wald_header,
+    wald_rows,
+    wrapped_table,
+)
 from sgdyn.counts.choice import COPULA, NARROWEST_RANGE
 from sgdyn.counts.copula import LARGEST_CORRELATION
 
@@ -58,22 +65,9 @@ def _scaled_coefficients(result: "SarmanovResults", position: int, alpha: float)
     products = params[mean.params] * params[place]
     errors = np.sqrt(np.diag(jacobian @ result._covariance @ jacobian.T).clip(0))
     centres = products + jacobian @ (result.params_one_step.to_numpy() - params)
-    margin = ndtri(1 - alpha / 2)
-    rows = [
-        [
-            name,
-            number(value),
-            number(se),
-            f"{centre / se:.3f}",
-            f"{2 * ndtr(-abs(centre / se)):.3f}",
-            number(centre - margin * se),
-            number(centre + margin * se),
-        ]
-        for name, value, se, centre in zip(mean.names, products, errors, centres, strict=True)
-    ]
-    header = ["", "product", "std err", "z", "P>|z|", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
+    rows = wald_rows(mean.names, products, errors, centres, alpha)
     title = f"{model.count_names[position]}: coefficients times {dispersion.names[0]}"
-    return wrapped_table(rows, header, title)
+    return wrapped_table(rows, wald_header("product", alpha), title)
 
 
 def _scaling_notes(result: "SarmanovResults") -> Iterator[str]:
@@ -134,8 +128,10 @@ def _coefficients(
     result: "SarmanovResults", block: slice, labels: list[str], title: str, alpha: float
 ) -> Table:
     names = result.params.index[block]
-    header = ["", "coef", "std err", "z", "P>|z|", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
-    rows = result._coefficient_rows(dict(zip(names, labels, strict=True)), alpha)
+    header = wald_header("coef", alpha)
+    rows = wald_rows(
+        labels, result.params[names], result.bse[names], result.params_one_step[names], alpha
+    )
     for name, row in zip(names, rows, strict=True):
         if name in result.held:
             row[2:] = ["held", "", "", "", ""]

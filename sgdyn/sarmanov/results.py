@@ -135,16 +135,6 @@ class SarmanovResults(Predictions, kind="sarmanov"):
         logs = likelihood.full_row_loglikes(self.model._working(self.params))
         return float(likelihood.sample.weights @ logs)
 
-    @property
-    def aic(self) -> float:
-        """Akaike's criterion, counting every parameter."""
-        return 2 * (self.df_modelwc - self.llf)
-
-    @property
-    def bic(self) -> float:
-        """Schwarz's criterion, counting every parameter, with n the number of observations."""
-        return float(np.log(self.nobs)) * self.df_modelwc - 2 * self.llf
-
     @cached_property
     def llnull(self) -> float:
         """The log-likelihood of the same model with an intercept alone in each predictor."""
@@ -344,8 +334,7 @@ class SarmanovResults(Predictions, kind="sarmanov"):
         return replace(self.model._likelihood, n_jobs=self._fit.n_jobs)
 
     def _drop_data(self) -> None:
-        for name in self._LASTING:
-            getattr(self, name)
+        super()._drop_data()
         self._errors = replace(self._errors, codes=None)
 
     def _state(self) -> State:
