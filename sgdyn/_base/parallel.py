@@ -23,10 +23,21 @@ def run_tasks(
     function: Callable[[Task], Outcome], tasks: Iterable[Task], n_jobs: int
 ) -> list[Outcome]:
     """Run independent tasks in threads, or on the backend that `joblib.parallel_config` names."""
+    return list(stream_tasks(function, tasks, n_jobs, "list"))
+
+
+def stream_tasks(
+    function: Callable[[Task], Outcome],
+    tasks: Iterable[Task],
+    n_jobs: int,
+    return_as: str = "generator",
+) -> Iterator[Outcome]:
+    """Yield the outcomes of `run_tasks` in order, each as soon as it is there."""
     tasks = list(tasks)
+    workers = n_jobs if len(tasks) > 1 else 1
     with single_threaded_blas():
-        parallel = joblib.Parallel(n_jobs if len(tasks) > 1 else 1, prefer="threads")
-        return parallel(map(joblib.delayed(function), tasks))
+        parallel = joblib.Parallel(workers, prefer="threads", return_as=return_as)
+        yield from parallel(map(joblib.delayed(function), tasks))
 
 
 @contextmanager

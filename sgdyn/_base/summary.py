@@ -135,7 +135,12 @@ def wald_rows(
     se, centre = np.asarray(errors), np.asarray(centres)
     with np.errstate(divide="ignore", invalid="ignore"):
         scores, margin = centre / se, ndtri(1 - alpha / 2) * se
-    columns = [estimates, se, scores, 2 * ndtr(-abs(scores)), centre - margin, centre + margin]
+    pvalues = 2 * ndtr(-abs(scores))
+    return estimate_rows(labels, [estimates, se, scores, pvalues, centre - margin, centre + margin])
+
+
+def estimate_rows(labels: Iterable[str], columns: Sequence[ArrayLike]) -> list[list[str]]:
+    """Format estimates, standard errors, their ratios, p-values, and lower and upper limits."""
     return [
         [label, number(value), number(error), f"{z:.3f}", f"{p:.3f}", *map(number, limits)]
         for label, (value, error, z, p, *limits) in zip(
@@ -144,9 +149,9 @@ def wald_rows(
     ]
 
 
-def wald_header(estimate: str, alpha: float) -> list[str]:
+def wald_header(estimate: str, alpha: float, ratio: str = "z") -> list[str]:
     """Head the columns of `wald_rows`."""
-    return ["", estimate, "std err", "z", "P>|z|", *interval_header(alpha)]
+    return ["", estimate, "std err", ratio, f"P>|{ratio}|", *interval_header(alpha)]
 
 
 def wrapped_table(rows: Sequence[Sequence[str]], header: Sequence[str], title: str) -> Table:
