@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import infer_dtype
+from pandas.api.types import infer_dtype, is_float_dtype
 from scipy.linalg import solve_triangular
 
 from sgdyn._base.types import Flags, Floats
@@ -15,6 +15,11 @@ _NUMERIC_KINDS = {"floating", "integer", "mixed-integer-float", "decimal", "bool
 # The share of a column's variation that the other columns must leave unexplained.
 _COLLINEARITY_TOLERANCE = 1e-11
 _ROWS_PER_CHUNK = 8192
+
+HOW_TO_READ_NUMBERS = (
+    "pandas.read_csv takes `thousands`, `decimal` and `na_values`, and read_stata takes "
+    "`convert_categoricals=False`"
+)
 
 
 def show(value: Any) -> str:
@@ -65,51 +70,106 @@ def refuse_cells(bad: Flags, values: Floats, labels: pd.DataFrame, problem: str)
         )
 
 
-def align(column: Any, index: pd.Index, role: str, labelled: bool = True) -> pd.Series:
-    """Return one value for each row of an index, matching a Series by its labels."""
+def require_frame(data: Any) -> pd.DataFrame:
+    """Return the data of a formula as a frame."""
+    if isinstance(data, pd.Series):
+        data = data.to_frame().T.infer_objects()
+    elif isinstance(data, dict):
+        data = pd.DataFrame([data] if all(map(np.isscalar, data.values())) else data)
+    elif hasattr(data, "to_pandas"):
+        data = data.to_pandas()
+    if not isinstance(data, pd.DataFrame):
+        raise TypeError(f"Formulas need a pandas DataFrame; got {type(data).__name__}.")
+    return data
+
+
+def tidy(column: pd.Series) -> pd.Series:
+    """Return a column outside Arrow's types, in which `isna` finds every missing value.
+
+    Stata and spreadsheets leave a missing label blank, and a nullable float can hold NaN.
+    """
+    if isinstance(column.dtype, pd.ArrowDtype):
+        values = column.array.__arrow_array__().to_pandas(integer_object_nulls=True)
+        if isinstance(values.dtype, pd.CategoricalDtype) and not values.cat.ordered:
+            values = values.astype(object)  # a dictionary is only a way of storing them
+        column = values.set_axis(column.index).rename(column.name)
+    if is_float_dtype(column.dtype) and not isinstance(column.dtype, np.dtype):
+        return column.astype(np.float64)
+    if column.dtype.kind != "O" or isinstance(column.dtype, pd.PeriodDtype):
+        return column
+    blanks = [text for text in column.unique() if isinstance(text, str) and not text.strip()]
+    return column.mask(column.isin(blanks)) if blanks else column
+
+
+def match_labels(table: Any, index: pd.Index, role: str) -> Any:
+    """Return the rows of a Series or a frame in the order of an index."""
+    if table.index.equals(index):
+        return table
+    if table.index.has_duplicates or index.has_duplicates:
+        problem = "labels repeat, so the rows cannot be matched"
+    elif (absent := ~index.isin(table.index)).any():
+        problem = f"it lacks row {show(index[absent.argmax()])}"
+    else:
+        return table.reindex(index)
+    raise ValueError(
+        f"The {role} and the data have different indexes, and {problem}. Take both from one "
+        "frame, or pass an array in the order of the data's rows."
+    )
+
+
+def align(
+    column: Any, index: pd.Index, role: str, labelled: bool = True, used: Flags | None = None
+) -> pd.Series:
+    """Return one value for each row of an index, or for each that is `used`.
+
+    A Series is matched by its labels, if the rows are `labelled` by the user. Anything else is
+    matched by position, among all the rows or among those used.
+    """
+    wanted = index if used is None else index[used]
     if labelled and isinstance(column, pd.Series) and not column.index.equals(index):
-        if column.index.has_duplicates or not index.isin(column.index).all():
-            raise ValueError(
-                f"The {role} has a different index from the data. Give it the same labels, or pass "
-                "an array in the order of the data's rows."
-            )
-        column = column.reindex(index)
-    if np.ndim(column) != 1 or len(column) != len(index):
+        column = match_labels(column, wanted, role)
+    if np.ndim(column) != 1 or len(column) not in (len(index), len(wanted)):
         raise ValueError(
-            f"The {role} must be a column with a value for each of {len(index):,} rows."
+            f"The {role} needs one value for each of {len(index):,} rows; got shape "
+            f"{np.shape(column)}."
         )
     name = getattr(column, "name", None)
-    return pd.Series(column, name=role if name is None else name).set_axis(index)
+    series = pd.Series(column, name=role if name is None else name)
+    return tidy((series if len(series) == len(wanted) else series[used]).set_axis(wanted))
 
 
 def plain_spelling(labels: pd.Index) -> pd.Index:
-    """Spell labels as text, without the differences of case and spacing that typing brings."""
+    """Spell labels without the case, spacing and zeros that typing and spreadsheets change."""
     text = labels.astype(str).str.normalize("NFKC").str.casefold()
-    return text.str.split().str.join(" ").str.removesuffix(".0")
+    text = text.str.replace("[\u200b\ufeff]", "", regex=True).str.split().str.join(" ")
+    return text.str.replace(r"^0*(\d+)(?:\.0)?$", r"\1", regex=True)
 
 
 def refuse_respellings(labels: pd.Index, name: Hashable, remedy: str) -> None:
-    """Refuse distinct labels of a column that differ only in case or spacing."""
+    """Refuse distinct labels of a column that differ only in case, spacing or leading zeros."""
     if labels.dtype.kind == "O" and (plain := plain_spelling(labels)).has_duplicates:
         one, other, *_ = labels[plain == plain[plain.duplicated()][0]]
         raise ValueError(
             f"Column {show(name)} holds both {show(one)} and {show(other)}. Spell them in one "
-            f"way (.str.lower().str.split().str.join(' ')), or {remedy} if they differ."
+            f"way (.str.strip().str.lower() is often enough), or {remedy} if they differ."
         )
 
 
 def first_text(column: pd.Series) -> str:
     """Describe a value that keeps a column from being numeric, preferring a non-number."""
-    present = column.dropna().astype(object)
+    present = tidy(column).dropna().astype(object)
     unreadable = pd.to_numeric(present, errors="coerce").isna().to_numpy()
-    position = int(unreadable.argmax())
+    is_text = np.array([isinstance(value, str) for value in present])
+    position = int((unreadable if unreadable.any() else is_text).argmax())
     return f"{show(present.iloc[position])} in row {show(present.index[position])}"
 
 
 def is_numeric(column: pd.Series) -> bool:
     """Tell whether a column holds numbers or booleans, under any dtype."""
-    values = column.cat.categories if isinstance(column.dtype, pd.CategoricalDtype) else column
-    return infer_dtype(values, skipna=True) in _NUMERIC_KINDS or not column.notna().any()
+    values = tidy(column).dropna()
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        values = values.cat.remove_unused_categories().cat.categories
+    return not len(values) or infer_dtype(values) in _NUMERIC_KINDS
 
 
 def to_floats(frame: pd.DataFrame) -> Floats:
@@ -125,10 +185,10 @@ def to_floats(frame: pd.DataFrame) -> Floats:
             if not is_numeric(column):
                 raise ValueError(
                     f"Column {show(name)} must be numeric, but holds {first_text(column)}. "
-                    "Leave it out, or convert it: pandas.read_csv takes `thousands`, `decimal` "
-                    "and `na_values`."
+                    f"Leave it out, or convert it: {HOW_TO_READ_NUMBERS}."
                 )
-            values[:, position] = column.astype(object).to_numpy(np.float64, na_value=np.nan)
+            numbers = column if column.dtype.kind in "iuf" else tidy(column).astype(object)
+            values[:, position] = numbers.to_numpy(np.float64, na_value=np.nan)
     refuse_cells(np.isinf(values), values, frame, "values must be finite.")
     return values
 

@@ -1,6 +1,9 @@
 """Formulas, on formulaic, made safe for missing values, repeated labels and new data."""
 
 import ast
+import keyword
+import re
+import unicodedata
 import warnings
 from collections import ChainMap
 from collections.abc import Mapping
@@ -9,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from formulaic import Formula, ModelSpec
+from formulaic import Formula, ModelSpec, SimpleFormula
 from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.parser.algos import tokenize
 from formulaic.parser.types import Factor, Token
@@ -17,20 +20,20 @@ from formulaic.transforms import TRANSFORMS
 from formulaic.utils.code import sanitize_variable_names
 from formulaic.utils.context import capture_context
 
+from sgdyn._base import categories
 from sgdyn._base.checks import (
     first_text,
     is_numeric,
+    match_labels,
     refuse_cells,
-    refuse_respellings,
+    require_unique,
     show,
+    tidy,
     to_floats,
 )
 from sgdyn._base.types import Flags
 
 Context = Mapping[str, Any]
-
-# Digits with the signs, separators and units that keep pandas from reading a number.
-_NUMBER_AS_TEXT = r"\s*[-+(\u2212]?[$€£]?\s*[\d.,' \xa0]*\d(?:[eE][-+]?\d+)?\s*[%)$€£]?\s*"
 
 
 def caller_context() -> Context:
@@ -40,6 +43,25 @@ def caller_context() -> Context:
 
 def columns_used(formula: str, data: pd.DataFrame) -> list[str]:
     """List the columns of `data` that a formula reads."""
+    try:
+        names = _names(formula)
+    except (FormulaicError, SyntaxError) as error:
+        raise _failure(formula, error, data) from error
+    absent = names.difference(data.columns)
+    for column in data.columns if absent else ():
+        name = " ".join(unicodedata.normalize("NFKC", str(column)).split())
+        if name in absent and column not in names:
+            raise ValueError(
+                f"The formula reads {name!r}, but the column is named {column!a}. Rename it, as "
+                "with data.columns = data.columns.astype(str).str.strip()."
+            )
+    used = [name for name in data.columns if name in names]
+    require_unique(used, "columns")
+    return used
+
+
+def _names(formula: str) -> set[Any]:
+    """Return every name in a formula, whether of a column, a variable or a function."""
     names: set[Any] = set()
     for token in tokenize(formula):
         if token.kind is Token.Kind.NAME:
@@ -51,7 +73,7 @@ def columns_used(formula: str, data: pd.DataFrame) -> list[str]:
                 match node:
                     case ast.Name(name) | ast.Call(ast.Name("Q"), [ast.Constant(str(name))]):
                         names.add(aliases.get(name, name))
-    return [name for name in data.columns if name in names]
+    return names
 
 
 def factor_columns(expression: str, data: pd.DataFrame) -> list[str]:
@@ -61,7 +83,10 @@ def factor_columns(expression: str, data: pd.DataFrame) -> list[str]:
 
 def complete_rows(formula: str, data: pd.DataFrame) -> Flags:
     """Flag the rows that have every column that a formula reads."""
-    return data[columns_used(formula, data)].notna().all(axis=1).to_numpy()
+    complete = np.ones(len(data), bool)
+    for name in columns_used(formula, data):
+        complete &= tidy(data[name]).notna().to_numpy()
+    return complete
 
 
 @dataclass
@@ -83,8 +108,9 @@ class Terms:
         """Evaluate a formula on the estimation sample, keeping its centres, knots and levels."""
         # A user's matrix named C, or a number named I, must not hide the formula's own functions.
         hidden = {name: TRANSFORMS[name] for name in "CIQ" if not callable(context.get(name, len))}
-        terms = cls(formula, context=ChainMap(hidden, context))  # type: ignore[arg-type]
-        matrix, spec = terms._materialize(data)
+        outside = _outside_columns(formula, data, context)
+        terms = cls(formula, context=ChainMap(hidden, outside, context))  # type: ignore[arg-type]
+        matrix, spec = terms._materialize(data, learning=True)
         terms.transform_state = spec.transform_state
         terms.categories = {
             factor: state["categories"]
@@ -94,11 +120,9 @@ class Terms:
         # Keep what the formula needs, not the caller's whole scope.
         roots = {variable.split(".")[0] for variable in spec.variables_by_source.get("context", ())}
         terms.context = {name: terms.context[name] for name in roots if name in context}
-        for factor in terms.categories.keys() & set(data.columns):
-            _refuse_numbers_as_text(data[factor])
-        for name in {name for factor in terms.categories for name in factor_columns(factor, data)}:
-            if not isinstance(data[name].dtype, pd.CategoricalDtype):
-                refuse_respellings(pd.Index(data[name].unique()), name, "use .astype('category')")
+        for factor in terms.categories:
+            for name in factor_columns(factor, data):
+                categories.refuse_mistaken_levels(tidy(data[name]), factor)
         if any(factor.eval_method is Factor.EvalMethod.PYTHON for factor in spec.factors):
             terms.row_by_row = terms._repeats(data, matrix)
         return terms, matrix
@@ -139,11 +163,20 @@ class Terms:
             "row_by_row": self.row_by_row,
         }
 
-    def _materialize(self, data: pd.DataFrame) -> tuple[pd.DataFrame, ModelSpec]:
-        columns = {name: _plain_column(data[name]) for name in columns_used(self.formula, data)}
+    def _materialize(
+        self, data: pd.DataFrame, learning: bool = False
+    ) -> tuple[pd.DataFrame, ModelSpec]:
+        used = columns_used(self.formula, data)
         try:
+            formula = Formula(self.formula)
+            if not isinstance(formula, SimpleFormula):
+                raise ValueError("It cannot hold a '|' or a second '~'.")
+            factors = {factor.expr for term in formula for factor in term.factors}
+            declared = filter(categories.is_declared, factors)
+            codes = {name for factor in declared for name in factor_columns(factor, data)}
+            columns = {name: _plain_column(data[name], name in codes) for name in used}
             spec = ModelSpec(
-                Formula(self.formula),
+                formula,
                 na_action="ignore",
                 transform_state=dict(self.transform_state),
                 encoder_state={
@@ -151,28 +184,32 @@ class Terms:
                     for factor, levels in self.categories.items()
                 },
             )
+            plain = pd.DataFrame(columns, index=pd.RangeIndex(len(data)))
             with np.errstate(all="ignore"):
-                result = spec.get_model_matrix(
-                    pd.DataFrame(columns, index=pd.RangeIndex(len(data))), context=self.context
-                )
-        except FormulaicError as error:
-            blamed = columns if isinstance(error.__cause__, TypeError) else ()
-            hints = [
-                f" Column {show(name)} is not numeric: it holds {first_text(data[name])}."
-                for name in blamed
-                if name in str(error).partition(". [")[0] and not is_numeric(data[name])
-            ]
-            message = f"Cannot evaluate the formula {self.formula!r}. {error}{''.join(hints)}"
-            raise ValueError(message) from error
+                if learning:
+                    categories.refuse_too_many_dummies(formula, plain, self.context)
+                result = spec.get_model_matrix(plain, context=self.context)
+        except (FormulaicError, TypeError, ValueError) as error:
+            raise _failure(self.formula, error, data) from error
         labelled = pd.DataFrame(result).set_axis(data.index)
         values = to_floats(labelled)
         refuse_cells(np.isnan(values), values, labelled, "the formula is undefined there.")
         return pd.DataFrame(values, data.index, labelled.columns, copy=False), result.model_spec
 
 
-def _plain_column(column: pd.Series) -> pd.Series:
+def _outside_columns(formula: str, data: pd.DataFrame, context: Context) -> dict[str, Any]:
+    """Match the caller's Series and frames to the data's rows, as formulaic goes by position."""
+    return {
+        name: match_labels(table, data.index, f"variable {name!r}").reset_index(drop=True)
+        for name in _names(formula).difference(data.columns)
+        if isinstance(table := context.get(name), pd.Series | pd.DataFrame)
+        and len(table) == len(data)
+    }
+
+
+def _plain_column(column: pd.Series, is_code: bool) -> pd.Series:
     """Give a column a dtype and an index that formulaic treats the same for any source."""
-    column = column.reset_index(drop=True)
+    column = tidy(column).reset_index(drop=True)
     if isinstance(column.dtype, pd.CategoricalDtype):
         return column.cat.remove_unused_categories()
     if column.dtype.kind in "mM":
@@ -181,18 +218,41 @@ def _plain_column(column: pd.Series) -> pd.Series:
         return column.astype(object)
     if not isinstance(column.dtype, np.dtype) or column.dtype.kind == "O":
         column = pd.to_numeric(column.astype(object))
-    # Narrow types would overflow or round inside I(x ** 2).
-    wide = {"i": np.int64, "u": np.int64, "f": np.float64}.get(column.dtype.kind, column.dtype)
-    return column.astype(wide)
+    if column.dtype.kind == "b":
+        return column
+    if is_code:
+        # One missing value makes pandas read 2005 as 2005.0, which must name the same level.
+        whole = ((column % 1 == 0) & (column.abs() < 2**63)).all()
+    else:
+        # Integers overflow silently inside I(x ** 2), but flags need them for & and |.
+        whole = column.dtype.kind != "f" and column.between(0, 1).all()
+    return column.astype(np.int64 if whole else np.float64)
 
 
-def _refuse_numbers_as_text(column: pd.Series) -> None:
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return
-    shares = column.astype(str).value_counts(normalize=True)
-    if shares[shares.index.str.fullmatch(_NUMBER_AS_TEXT)].sum() >= 0.5:
-        raise ValueError(
-            f"Column {show(column.name)} holds numbers as text, such as {first_text(column)}. "
-            "Convert it (pandas.read_csv takes `thousands`, `decimal` and `na_values`), or write "
-            f"C({column.name}) if its values are categories."
-        )
+def _failure(formula: str, error: Exception, data: pd.DataFrame) -> ValueError:
+    """Restate formulaic's error, with its likely cause among the columns."""
+    reason = "Its syntax is wrong" if isinstance(error, SyntaxError) else str(error)
+    reason = reason.partition("\n\n")[0]
+    reason += "" if reason.endswith((".", "]")) else "."
+    if reason.startswith("The `.` operator"):
+        reason = "Name the regressors in place of the '.'."
+    hints = [
+        f"Write `{name}` in backticks."
+        for name in map(str, data.columns)
+        if not name.isidentifier() and name in re.sub("`.*?`", "", formula)
+    ]
+    if isinstance(error, SyntaxError):
+        reserved = (name for name in keyword.kwlist if name in data.columns and name in formula)
+        hints += [f"Write Q({name!r}), as Python reserves that word." for name in reserved]
+    if isinstance(error.__cause__ or error, TypeError):
+        factor = reason.partition(". [")[0] if error.__cause__ else formula
+        hints += [
+            f"Column {show(name)} is not numeric: it holds {first_text(data[name])}."
+            for name in columns_used(formula, data)
+            if name in factor and not is_numeric(data[name])
+        ]
+    if reason.startswith("Length of values"):
+        hints.append("Make each variable a column of the data, so that its rows are matched.")
+    if isinstance(error.__cause__, NameError) and len(data.columns):
+        hints.append(f"The columns begin {', '.join(map(show, data.columns[:8]))}.")
+    return ValueError(" ".join([f"Cannot evaluate the formula {formula!r}.", reason, *hints]))

@@ -12,11 +12,19 @@ from sgdyn._base.types import Floats, Integers
 
 # A grid with more empty periods than this, and than occupied ones, comes from a typing error.
 MOST_EMPTY_PERIODS = 20
+# So does a grid that only this share of the rows needs.
+_MOST_STRAY_SHARE = 0.05
 
 _EPOCH = np.datetime64("1970-01-01")
 _NUMBERS = "number"
 _WEEKDAYS = "weekday"
 _UNIT_NAMES = {"Y": "year", "Q": "quarter", "M": "month", "W": "week", "D": "day", "s": "second"}
+# Dates as text, with hyphens for any separator. A year of two digits has no sure century.
+_DATE_FORMATS = (
+    *("%Y-%m-%d", "%Y-%m", "%YM%m", "%m-%Y"),
+    *("%d-%m-%Y", "%m-%d-%Y"),
+    *("%d-%b-%Y", "%d%b%Y", "%b-%d-%Y", "%b-%Y", "%d-%B-%Y", "%B-%d-%Y", "%B-%Y"),
+)
 
 
 @dataclass(frozen=True)
@@ -40,8 +48,10 @@ class PeriodGrid:
         grid = cls(unit, ordinals.min().item(), _step(np.unique(ordinals)))
         periods = grid._locate(ordinals, distinct, times.name)
         _refuse_empty_grid(periods, distinct, times.name)
+        gaps = _gaps_within_firms(periods[codes], firms)
         if isinstance(parsed, pd.DatetimeIndex):
-            grid._refuse_uneven_dates(periods[codes], firms, times.name)
+            _refuse_uneven_dates(gaps, times.name)
+        _refuse_stray_time(gaps, periods[codes], times)
         return grid, periods[codes]
 
     def periods(self, times: pd.Series) -> Integers:
@@ -86,15 +96,6 @@ class PeriodGrid:
             )
         return periods.astype(np.int64)
 
-    def _refuse_uneven_dates(self, periods: Integers, firms: Integers, name: object) -> None:
-        gaps = _gaps_within_firms(periods, firms)
-        if gaps.size and np.mean(gaps <= 1) < 0.25:
-            raise ValueError(
-                f"The dates in column {show(name)} are unevenly spaced, as when a firm changes its "
-                "fiscal year. Give the period itself: the fiscal year, `.dt.year` or "
-                "`.dt.to_period('Q')`."
-            )
-
 
 def _parse(times: pd.Index, plain_numbers: bool = False) -> pd.Index:
     """Read distinct times as numbers, dates or periods."""
@@ -105,7 +106,7 @@ def _parse(times: pd.Index, plain_numbers: bool = False) -> pd.Index:
         return pd.PeriodIndex(times)
     if kind in ("datetime64", "datetime", "date"):
         return pd.DatetimeIndex(times.astype(object)).tz_localize(None)
-    text = times.astype(str).str.strip().str.upper()
+    text = times.astype(str).str.strip().str.upper().str.replace(r"^FY\W*(?=\d{4})", "", regex=True)
     numbers = np.asarray(pd.to_numeric(text, errors="coerce"), dtype=np.float64)
     if (abs(numbers) < 2**53).all():
         return _parse_numbers(numbers, plain_numbers, times.name)
@@ -117,17 +118,38 @@ def _parse(times: pd.Index, plain_numbers: bool = False) -> pd.Index:
     text = text.str.replace(r"^(\d{4})\W*Q([1-4])$", r"\1Q\2", regex=True)
     if text.str.fullmatch(r"\d{4}Q[1-4]").all():
         return pd.PeriodIndex(text, freq="Q")
-    # Only dates that begin with the year can be read without guessing which part is the day.
-    iso = text.where(text.str.match(r"\d{4}[-/M]\d")).str.replace("M", "-")
-    dates = pd.to_datetime(iso, format="ISO8601", errors="coerce")
+    dates = _parse_dates(text, times.name)
     if dates.hasnans:
         unreadable = dates.isna() & ~np.isfinite(numbers) & ~text.str.fullmatch(r"\d{4}Q[1-4]")
+        odd_one = unreadable if unreadable.any() else dates.isna()
         raise ValueError(
-            f"Column {show(times.name)} holds {show(times[unreadable.argmax()])}, which cannot be "
+            f"Column {show(times.name)} holds {show(times[odd_one.argmax()])}, which cannot be "
             "read as a time like the others. Give numbers, quarters such as '2005Q1' or dates such "
             "as '2005-03-31', or convert the column with pandas.to_datetime(..., format=...)."
         )
-    return dates.tz_localize(None)
+    return dates
+
+
+def _parse_dates(text: pd.Index, name: object) -> pd.DatetimeIndex:
+    """Read dates in the one format that fits them all; failing that, in the one that fits most."""
+    # The clock time counts, and its offset from UTC changes with the season.
+    text = text.str.replace(r"(:\d\d)(?:Z|[-+]\d\d:\d\d)$", r"\1", regex=True)
+    iso = text.where(text.str.match(r"\d{4}[-/]\d"))
+    readings = [pd.to_datetime(iso, format="ISO8601", errors="coerce").tz_localize(None)]
+    if not readings[0].hasnans:
+        return readings[0]
+    days = text.str.replace(r" 0?0:00(:00)?$", "", regex=True).str.replace(r"\W+", "-", regex=True)
+    days = days.where(days.str.contains(r"\d{4}"))
+    readings += [pd.to_datetime(days, format=form, errors="coerce") for form in _DATE_FORMATS]
+    best = min(readings, key=lambda dates: dates.isna().sum())
+    for other in readings:
+        if not other.hasnans and (differs := other != best).any():
+            row = differs.argmax()
+            raise ValueError(
+                f"Column {show(name)} holds {show(text[row])}, which may be {best[row]:%d %B} or "
+                f"{other[row]:%d %B}. Convert it with pandas.to_datetime(..., format=...)."
+            )
+    return best
 
 
 def _parse_numbers(numbers: Floats, plain: bool, name: object) -> pd.Index:
@@ -199,6 +221,28 @@ def _gaps_within_firms(ordinals: Integers, firms: Integers) -> Integers:
     return np.diff(ordinals[order])[np.diff(firms[order]) == 0]
 
 
+def _refuse_uneven_dates(gaps: Integers, name: object) -> None:
+    if gaps.size and np.mean(gaps <= 1) < 0.25:
+        raise ValueError(
+            f"The dates in column {show(name)} are unevenly spaced, as when a firm changes its "
+            "fiscal year. Give the period itself: the fiscal year, `.dt.year` or "
+            "`.dt.to_period('Q')`."
+        )
+
+
+def _refuse_stray_time(gaps: Integers, periods: Integers, times: pd.Series) -> None:
+    """Refuse a few times, such as 2005.5 among years, that would shorten everyone's period."""
+    usual = int(np.median(gaps)) if gaps.size else 1
+    if usual > 1:
+        phases = pd.Series(periods % usual)
+        stray = (phases != phases.mode()[0]).to_numpy()
+        if 0 < stray.mean() <= _MOST_STRAY_SHARE:
+            raise ValueError(
+                f"Column {show(times.name)} holds {show(times.iloc[stray.argmax()])}, which lies "
+                "between the evenly spaced times of nearly all other rows. Correct or drop it."
+            )
+
+
 def _refuse_empty_grid(periods: Integers, distinct: pd.Index, name: object) -> None:
     occupied, first = np.unique(periods, return_index=True)
     empty = occupied[-1] + 1 - len(occupied)
@@ -207,6 +251,7 @@ def _refuse_empty_grid(periods: Integers, distinct: pd.Index, name: object) -> N
         raise ValueError(
             f"Column {show(name)} jumps from {show(distinct[first[jump]])} to "
             f"{show(distinct[first[jump + 1]])}, and no firm is seen in {empty:,} of its "
-            f"{occupied[-1] + 1:,} periods. Correct a mistyped time; or, if the times are uneven "
-            "(52-week years, date serials), give the year or the period's number."
+            f"{occupied[-1] + 1:,} periods. Correct a mistyped time, or dates read with day and "
+            "month swapped; or, if the times are uneven (52-week years, date serials), give the "
+            "year or the period's number."
         )

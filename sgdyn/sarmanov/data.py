@@ -10,8 +10,9 @@ import pandas as pd
 from formulaic import Formula
 from formulaic.errors import FormulaicError
 
-from sgdyn._base.checks import refuse_cells, require_full_rank, show, to_floats
+from sgdyn._base.checks import refuse_cells, require_frame, require_full_rank, show, to_floats
 from sgdyn._base.formulas import Context, Terms, columns_used, complete_rows
+from sgdyn._base.limits import MOST_REGRESSORS
 from sgdyn._base.types import Flags, Floats
 from sgdyn.counts.specification import Specification
 from sgdyn.sarmanov import inputs
@@ -19,7 +20,6 @@ from sgdyn.sarmanov.layout import Layout
 from sgdyn.sarmanov.rows import Rows
 
 MOST_COUNTS = 10
-MOST_REGRESSORS = 2000
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def from_formulas(
 
     Also return how many rows have a missing value.
     """
-    data = inputs.require_frame(data)
+    data = require_frame(data)
     formulas = [formulas] if isinstance(formulas, str) else list(formulas)
     _require_few_counts(len(formulas))
     lefts, rights = zip(*map(_split, formulas), strict=True)

@@ -6,22 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sgdyn._base.checks import refuse_cells, show, to_floats
+from sgdyn._base.checks import align, refuse_cells, show, to_floats
+from sgdyn._base.checks import require_frame as require_frame
 from sgdyn._base.formulas import Context, Terms, columns_used
 from sgdyn._base.types import Flags, Floats
 
 LARGEST_COUNT = 10**9
-
-
-def require_frame(data: Any) -> pd.DataFrame:
-    """Return the data of a formula as a frame."""
-    if isinstance(data, pd.Series):
-        data = data.to_frame().T.infer_objects()
-    elif isinstance(data, dict):
-        data = pd.DataFrame([data] if all(map(np.isscalar, data.values())) else data)
-    if not isinstance(data, pd.DataFrame):
-        raise TypeError(f"Formulas need a pandas DataFrame; got {type(data).__name__}.")
-    return data
 
 
 def has_names(table: Any) -> bool:
@@ -95,7 +85,7 @@ def vectors_per_count(value: Any, n_counts: int, what: str) -> list[Any]:
 def read_vector(value: Any, what: str, index: pd.Index, data: Any, labelled: bool) -> Floats:
     """Return one number a row, with NaN where it is missing.
 
-    A string names a column of `data`. With `labelled`, a Series must carry `index`.
+    A string names a column of `data`. With `labelled`, a Series is matched to `index`.
     """
     if isinstance(value, str):
         if not isinstance(data, pd.DataFrame) or value not in data:
@@ -103,16 +93,7 @@ def read_vector(value: Any, what: str, index: pd.Index, data: Any, labelled: boo
         value = data[value]
     elif not np.ndim(value):
         value = np.full(len(index), value)
-    if np.shape(value) != (len(index),):
-        raise ValueError(
-            f"The {what} needs one value for each of {len(index):,} rows; got shape "
-            f"{np.shape(value)}."
-        )
-    if labelled and isinstance(value, pd.Series):
-        _require_same_index(index, value.index)
-    frame = (
-        pd.DataFrame(value).set_axis(index).set_axis([getattr(value, "name", None) or what], axis=1)
-    )
+    frame = align(value, index, what, labelled).to_frame()
     values = to_floats(frame)
     if what == "exposure":
         refuse_cells(values <= 0, values, frame, "an exposure must be positive. Drop such rows.")
