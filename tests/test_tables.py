@@ -156,6 +156,20 @@ def test_a_formula_that_does_not_fit_the_columns_says_why(name, formula, message
         counts(TABLE.rename(columns={"margin": name}), formula)
 
 
+def test_a_new_level_is_refused_and_a_known_one_is_found_under_any_type():
+    result = counts(TABLE, "stores ~ region + C(year) + C(center(sales) > 0)").fit()
+    new = TABLE[:3]
+    assert_series_equal(result.predict(new.astype({"year": float})), result.fittedvalues[:3])
+    for change in ({"region": "east"}, {"region": 1}, {"year": 1999}, {"year": "2000"}):
+        with pytest.raises(ValueError, match="was not fitted on"):
+            result.predict(new.assign(**change))
+
+
+def test_an_empty_column_is_named():
+    with pytest.raises(ValueError, match="Column 'region' has a value in 0 rows"):
+        counts(TABLE.assign(region=""))
+
+
 def test_large_whole_numbers_do_not_overflow():
     table = TABLE.assign(sales=TABLE.sales * 10**7)
     assert_allclose(groups(table, "I(sales ** 2)").endog[:, 0], 1e14 * TABLE.sales**2)
@@ -201,7 +215,9 @@ def test_numbers_become_dummies_when_asked_to():
 
 @pytest.mark.parametrize("dtype", [object, "string", "category", pd.ArrowDtype(pa.string())])
 @pytest.mark.parametrize(
-    "twins", [("Acme", "acme "), ("A B", "A\xa0B"), ("é", "e\u0301"), ("007", "7")], ids=ascii
+    "twins",
+    [("Acme", "acme "), ("A B", "A\xa0B"), ("é", "e\u0301"), ("007", "7"), ("A Inc.", "A Inc\0")],
+    ids=ascii,
 )
 def test_two_spellings_are_not_two_firms(dtype, twins):
     firms = TABLE.firm.mask(TABLE.index < 8, twins[0]).mask(TABLE.index < 3, twins[1])

@@ -1,7 +1,7 @@
 """Guards on the columns that a formula turns into dummies."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -60,7 +60,7 @@ def refuse_too_many_dummies(
 ) -> None:
     """Refuse a formula whose levels would fill the memory, before any dummy is made."""
     factors = dict.fromkeys(factor for term in formula for factor in term.factors)
-    levels = {factor.expr: _count_levels(factor, data, context) for factor in factors}
+    levels = {factor.expr: len(_levels(factor, data, context, {})) for factor in factors}
     width = sum(
         math.prod(max(levels[factor.expr] - 1, 1) for factor in term.factors) for term in formula
     )
@@ -75,14 +75,39 @@ def refuse_too_many_dummies(
         raise
 
 
-def _count_levels(factor: Factor, data: pd.DataFrame, context: Mapping[str, Any]) -> int:
-    """Count the levels of a factor, which are 0 if it is numeric."""
-    values = data.get(factor.expr)
+def refuse_new_levels(
+    formula: Formula,
+    data: pd.DataFrame,
+    context: Mapping[str, Any],
+    state: dict[str, Any],
+    known: dict[str, list[Any]],
+) -> None:
+    """Refuse a level that the sample lacked, which formulaic would code as the baseline."""
+    for factor in {factor for term in formula for factor in term.factors if factor.expr in known}:
+        levels = _levels(factor, data, context, state, is_categorical=True)
+        if new := list(set(levels).difference(known[factor.expr])):
+            raise ValueError(
+                f"The new data hold categories that {show(factor.expr)} was not fitted on: "
+                f"{', '.join(sorted(map(show, new))[:8])}."
+            )
+
+
+def _levels(
+    factor: Factor,
+    data: pd.DataFrame,
+    context: Mapping[str, Any],
+    state: dict[str, Any],
+    is_categorical: bool = False,
+) -> Collection[Any]:
+    """Return the levels of a factor in some data; a numeric factor has none."""
+    values = data.get(factor.expr, context.get(factor.expr))
     if factor.eval_method is Factor.EvalMethod.PYTHON:
         # formulaic reports any failure when it evaluates the factor itself.
         with suppress(Exception):
-            values = stateful_eval(factor.expr, {**TRANSFORMS, **context, **data}, None, {}, None)
+            scope = {**TRANSFORMS, **context, **data}
+            values = stateful_eval(factor.expr, scope, None, dict(state), None)
     values = getattr(values, "__wrapped__", values)
     if not isinstance(values, pd.Series | pd.Categorical | np.ndarray) or values.ndim != 1:
-        return 0
-    return len(pd.unique(values)) if is_declared(factor.expr) or values.dtype.kind in "OU" else 0
+        return ()
+    is_categorical |= is_declared(factor.expr) or values.dtype.kind in "OU"
+    return pd.unique(values) if is_categorical else ()

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Hashable, Sequence
 from numbers import Integral
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,10 @@ from sgdyn._base.types import Flags, Floats
 _NUMERIC_KINDS = {"floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"}
 # The share of a column's variation that the other columns must leave unexplained.
 _COLLINEARITY_TOLERANCE = 1e-11
+# Beyond this a coefficient's variance would overflow or vanish.
+_LARGEST_SQUARE = 1e250
 _ROWS_PER_CHUNK = 8192
+_INVISIBLE = "[\\x00-\\x1f\xad\u200b\ufeff]"
 
 HOW_TO_READ_NUMBERS = (
     "pandas.read_csv takes `thousands`, `decimal` and `na_values`, and read_stata takes "
@@ -139,19 +143,22 @@ def align(
 
 
 def plain_spelling(labels: pd.Index) -> pd.Index:
-    """Spell labels without the case, spacing and zeros that typing and spreadsheets change."""
+    """Spell labels without the case, spaces, zeros and final stop that typing and files vary."""
     text = labels.astype(str).str.normalize("NFKC").str.casefold()
-    text = text.str.replace("[\u200b\ufeff]", "", regex=True).str.split().str.join(" ")
+    text = text.str.split().str.join(" ").str.replace(_INVISIBLE, "", regex=True).str.rstrip(". ")
     return text.str.replace(r"^0*(\d+)(?:\.0)?$", r"\1", regex=True)
 
 
 def refuse_respellings(labels: pd.Index, name: Hashable, remedy: str) -> None:
-    """Refuse distinct labels of a column that differ only in case, spacing or leading zeros."""
+    """Refuse distinct labels of a column that have the same `plain_spelling`."""
     if labels.dtype.kind == "O" and (plain := plain_spelling(labels)).has_duplicates:
         one, other, *_ = labels[plain == plain[plain.duplicated()][0]]
+        both = f"{show(one)} and {show(other)}"
+        if normalize("NFC", both) != both:  # or the two would look the same
+            both = f"{one!a} and {other!a}"
         raise ValueError(
-            f"Column {show(name)} holds both {show(one)} and {show(other)}. Spell them in one "
-            f"way (.str.strip().str.lower() is often enough), or {remedy} if they differ."
+            f"Column {show(name)} holds both {both}. Spell them in one way, as with "
+            f".str.normalize('NFKC').str.strip().str.lower(), or {remedy} if they differ."
         )
 
 
@@ -193,6 +200,7 @@ def to_floats(frame: pd.DataFrame) -> Floats:
     return values
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def require_full_rank(values: Floats, names: Sequence[Hashable], *, center: bool) -> None:
     """Refuse a constant or collinear column of a finite matrix.
 
@@ -205,7 +213,12 @@ def require_full_rank(values: Floats, names: Sequence[Hashable], *, center: bool
         shifted = values[start : start + _ROWS_PER_CHUNK] - values[0]
         gram += shifted.T @ shifted
         total += np.ones(len(shifted)) @ shifted
-    constant = np.diag(gram) <= n_rows * (1e-15 * values[0]) ** 2
+    squares = np.diag(gram)
+    in_range = (squares > 1 / _LARGEST_SQUARE) & (squares < _LARGEST_SQUARE)
+    for column in np.flatnonzero(~in_range).tolist():
+        if spread := np.ptp(values[:, column]):
+            raise ValueError(f"Column {show(names[column])} varies by {spread:.3g}. Rescale it.")
+    constant = squares <= n_rows * (1e-15 * values[0]) ** 2
 
     intercept = np.flatnonzero(constant & (values[0] != 0))[: 0 if center else 1]
     for column in np.setdiff1d(np.flatnonzero(constant), intercept):

@@ -4,7 +4,6 @@ import ast
 import keyword
 import re
 import unicodedata
-import warnings
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from formulaic import Formula, ModelSpec, SimpleFormula
-from formulaic.errors import DataMismatchWarning, FormulaicError
+from formulaic.errors import FormulaicError
 from formulaic.parser.algos import tokenize
 from formulaic.parser.types import Factor, Token
 from formulaic.transforms import TRANSFORMS
@@ -143,16 +142,7 @@ class Terms:
                 f"In {self.formula!r} a row's value depends on other rows, as with x.mean(), so it "
                 "has no meaning for other data. Use center(x) or scale(x), or make it a column."
             )
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", DataMismatchWarning)
-            try:
-                return self._materialize(data)[0]
-            except DataMismatchWarning as warning:
-                unseen = str(warning).partition(": ")[2].rpartition(". They")[0]
-                raise ValueError(
-                    f"The new data hold categories that {self.formula!r} was not fitted on: "
-                    f"{unseen}."
-                ) from None
+        return self._materialize(data)[0]
 
     def state(self) -> dict[str, Any]:
         """Return the constructor's arguments, less the user's own functions and variables."""
@@ -188,6 +178,9 @@ class Terms:
             with np.errstate(all="ignore"):
                 if learning:
                     categories.refuse_too_many_dummies(formula, plain, self.context)
+                categories.refuse_new_levels(
+                    formula, plain, self.context, self.transform_state, self.categories
+                )
                 result = spec.get_model_matrix(plain, context=self.context)
         except (FormulaicError, TypeError, ValueError) as error:
             raise _failure(self.formula, error, data) from error

@@ -10,7 +10,7 @@ import pandas as pd
 from formulaic import Formula
 from formulaic.errors import FormulaicError
 
-from sgdyn._base.checks import refuse_cells, require_frame, require_full_rank, show, to_floats
+from sgdyn._base.checks import refuse_cells, require_frame, require_full_rank, show, tidy, to_floats
 from sgdyn._base.formulas import Context, Terms, columns_used, complete_rows
 from sgdyn._base.limits import MOST_REGRESSORS
 from sgdyn._base.types import Flags, Floats
@@ -114,7 +114,7 @@ def from_formulas(
     _require_few_counts(len(formulas))
     lefts, rights = zip(*map(_split, formulas), strict=True)
     complete = np.all([complete_rows(formula, data) for formula in formulas], axis=0)
-    _require_rows(complete)
+    _require_rows(complete, data[columns_used(" + ".join(formulas), data)])
     widths = [_count_terms(left) for left in lefts]
     n_counts = sum(widths)
     _require_few_counts(n_counts)
@@ -228,9 +228,14 @@ def _require_few_counts(n_counts: int) -> None:
         )
 
 
-def _require_rows(used: Flags) -> None:
-    if not used.any():
-        raise ValueError("No row has all of the counts and regressors. Look for an empty column.")
+def _require_rows(used: Flags, columns: pd.DataFrame | None = None) -> None:
+    if used.any():
+        return
+    cause = "Look for an empty column."
+    if columns is not None and columns.size:
+        filled = columns.apply(tidy).count()
+        cause = f"Column {show(filled.idxmin())} has a value in {filled.min():,} rows."
+    raise ValueError(f"No row has all of the counts and regressors. {cause}")
 
 
 def _default_names(design: Floats) -> list[str]:
