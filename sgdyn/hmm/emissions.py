@@ -38,6 +38,7 @@ class Normal:
             sources[:, n_variables:] = sources[0, n_variables:]
         # The value that each value repeats: itself if it is free, -1 if it is fixed at 0.
         self.sources = sources.ravel()
+        self._positive = self.variances(np.arange(self.size)).ravel()
 
     def compile(
         self, panel: TiledPanel, guarded: bool = False, prior: tuple[Floats, ...] | None = None
@@ -111,6 +112,24 @@ class Normal:
         moved = self.pack(halfway @ np.linalg.inv(covariance) @ halfway)
         means = self.means(values) + self.means(shifts)
         return np.concatenate([means, moved], axis=-1).reshape(len(shifts), -1)
+
+    def unbounded(self, values: Floats) -> Floats:
+        """Return the values on the scales that intervals are built on: variances in logarithms."""
+        result = values.copy()
+        result[..., self._positive] = np.log(values[..., self._positive])
+        return result
+
+    def unbounded_slopes(self, values: Floats) -> Floats:
+        """Return the derivatives of `unbounded`."""
+        slopes = np.ones_like(values)
+        slopes[self._positive] /= values[self._positive]
+        return slopes
+
+    def bounded(self, unbounded: Floats) -> Floats:
+        """Undo `unbounded`."""
+        values = unbounded.copy()
+        values[..., self._positive] = np.exp(unbounded[..., self._positive].clip(-200, 200))
+        return values
 
     def marginals(self, values: Floats) -> tuple[Floats, Floats]:
         """Return each variable's mean and standard deviation in each group."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 import pandas as pd
@@ -77,6 +77,13 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
         The arguments and the result are those of `MLResults.test_homogeneity`.
         """
         return self.model.fit(self.params).test_homogeneity(*args, **kwargs)
+
+    def bootstrap(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse: the bootstrap belongs to the maximum-likelihood fit."""
+        raise NotImplementedError(
+            "A Gibbs result does not support bootstrap: its intervals come from the posterior. To "
+            "resample the nearest maximum, call result.model.fit(result.params).bootstrap()."
+        )
 
     @cached_property
     def draws(self) -> dict[str, Floats]:

@@ -10,7 +10,6 @@ from scipy.special import chdtrc
 from sgdyn._base.parallel import Progress, run_tasks
 from sgdyn._base.types import Floats
 from sgdyn.hmm import em
-from sgdyn.hmm.layout import TiledPanel
 from sgdyn.hmm.likelihood import Likelihood
 from sgdyn.hmm.newdata import simulate_chains
 from sgdyn.hmm.transitions import ByPeriod, Markov
@@ -93,10 +92,7 @@ def _fit_both(pooled: Likelihood, start: Floats, progress: Progress) -> tuple[em
 def _replicate(
     pooled: Likelihood, values: Floats, progress: Progress, rng: np.random.Generator
 ) -> float:
-    panel = pooled.panel
-    rows, _ = simulate_chains(pooled, values, rng)
-    steps = np.flatnonzero(panel.observed)
-    simulated = pooled.on(TiledPanel(rows[steps], steps, panel.lengths, panel.first_periods))
+    simulated = pooled.on(pooled.panel.with_rows(simulate_chains(pooled, values, rng)[0]))
     null, alternative = _fit_both(simulated, _blurred(pooled, values, pooled.rule), progress)
     progress.advance()
     return 2 * (alternative.loglike - null.loglike) if np.isfinite(alternative.loglike) else np.nan

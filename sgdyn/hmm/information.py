@@ -8,10 +8,12 @@ import numpy as np
 from scipy import linalg
 
 from sgdyn._base.parallel import single_threaded_blas, thread_map
-from sgdyn._base.types import Floats, Integers
+from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._native import hmm_kernels
+from sgdyn.hmm.emissions import Normal
 from sgdyn.hmm.likelihood import Likelihood, Membership
 from sgdyn.hmm.parameters import directions
+from sgdyn.hmm.transitions import Markov
 
 MOST_PARAMETERS = 12_000
 _STEPS_PER_CHUNK = 1024
@@ -124,26 +126,35 @@ def covariance(likelihood: Likelihood, values: Floats, trials: Floats, clustered
     """Return the covariance of all values at a maximum; NaN if they are not at one.
 
     `trials` is the expected number of draws from each row of the rule's table. A probability of
-    exactly 0 has no curvature to measure. It is held fixed for the other values' sake, and gets
-    the variance of Jeffreys' posterior after no success in that many trials.
+    exactly 0 has no curvature to measure. It is held fixed for the other values' sake.
     """
     emission, rule = likelihood.emission, likelihood.rule
-    table = rule.table(values)
-    held = (table <= hmm_kernels.LEAST_PROBABILITY) | (trials < _LEAST_DEPARTURES)[:, None]
-    baselines = table.argmax(axis=1)
-    free, moving = directions(emission, rule, baselines, held)
+    baselines, held = _held(rule, values, trials)
+    _, moving = directions(emission, rule, baselines, held)
 
     inverse = _invert(-(moving.T @ hessian(likelihood, values) @ moving))
     if clustered:
         influence = firm_scores(likelihood, values) @ moving @ inverse
         inverse = influence.T @ influence * len(influence) / (len(influence) - 1)
-    result = moving @ inverse @ moving.T
+    return moving @ inverse @ moving.T + unseen_covariance(emission, rule, values, trials)
 
+
+def _held(rule: Markov, values: Floats, trials: Floats) -> tuple[Integers, Flags]:
+    """Return each row's largest probability, and which ones have no curvature to measure."""
+    table = rule.table(values)
+    held = (table <= hmm_kernels.LEAST_PROBABILITY) | (trials < _LEAST_DEPARTURES)[:, None]
+    return table.argmax(axis=1), held
+
+
+def unseen_covariance(emission: Normal, rule: Markov, values: Floats, trials: Floats) -> Floats:
+    """Give each probability at 0 the variance of Jeffreys' posterior after no success."""
+    baselines, held = _held(rule, values, trials)
+    free, _ = directions(emission, rule, baselines, held)
     everything, all_directions = directions(emission, rule, baselines)
     is_held = ~np.isin(everything, free)
     n = trials[(everything[is_held] - emission.size) // rule.k_groups]
     at_zero = all_directions[:, is_held]
-    return result + at_zero.multiply(0.5 * (n + 0.5) / (n + 1) ** 2 / (n + 2)) @ at_zero.T
+    return (at_zero.multiply(0.5 * (n + 0.5) / (n + 1) ** 2 / (n + 2)) @ at_zero.T).toarray()
 
 
 def _invert(information: Floats) -> Floats:

@@ -99,6 +99,11 @@ class TiledPanel:
         rows[~self.observed[steps]] = np.nan
         return rows
 
+    def with_rows(self, by_step: Floats) -> Self:
+        """Return the same chains with other rows, given for all steps."""
+        steps = np.flatnonzero(self.observed)
+        return type(self)(by_step[steps], steps, self.lengths, self.first_periods)
+
     def stretches(self, starts: Integers, lengths: Integers) -> Self:
         """Return a panel whose firms are stretches of this one's chains."""
         steps = ranges(starts, lengths)

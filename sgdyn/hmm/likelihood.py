@@ -141,9 +141,9 @@ class Likelihood:
             total /= len(draws)
         return sums
 
-    def memberships(self, draws: Floats) -> Iterator[Membership]:
+    def memberships(self, draws: Floats, n_jobs: int = -1) -> Iterator[Membership]:
         """Filter and smooth at each row of values in turn."""
-        with self.threaded() as engine:
+        with self.threaded(n_jobs) as engine:
             for values in draws:
                 require_valid(engine, values)
                 engine.smooth(*(membership := self._zeros()))

@@ -20,6 +20,7 @@ from sgdyn.hmm.results import GroupResults
 from sgdyn.hmm.search import Mode
 
 if TYPE_CHECKING:
+    from sgdyn.hmm.bootstrap_results import BootstrapResults
     from sgdyn.hmm.model import StrategicGroupHMM
 
 _SIMULATED_TABLES = 10_000
@@ -131,10 +132,8 @@ class MLResults(GroupResults, kind="groups-ml"):
     def _value_limits(self, alpha: float) -> Floats:
         z = ndtri([[alpha / 2], [1 - alpha / 2]])
         emission, errors = self.model._emission, np.sqrt(np.diag(self._value_covariance))
-        limits = self._values + z * errors
-        positive = emission.variances(np.arange(emission.size)).ravel()
-        ratios = errors[positive] / self._values[positive]
-        limits[:, positive] = self._values[positive] * np.exp((z * ratios).clip(-200, 200))
+        margins = z * errors * emission.unbounded_slopes(self._values)
+        limits = emission.bounded(emission.unbounded(self._values) + margins)
         limits[:, emission.size :] = self._probabilities_at(z[:, :, None]).reshape(2, -1)
         return self.model._parameters.natural(limits)
 
@@ -225,6 +224,45 @@ class MLResults(GroupResults, kind="groups-ml"):
                 likelihood, self._values, nrep, generator, n_jobs, progress
             )
 
+    def bootstrap(
+        self,
+        nrep: int = 999,
+        method: str = "firms",
+        *,
+        starts: int = 0,
+        interval: str = "symmetric",
+        rng: Seed = 0,
+        n_jobs: int = -1,
+        disp: bool | None = None,
+    ) -> BootstrapResults:
+        """Return this fit with standard errors, intervals and tests that rest on resamples.
+
+        Parameters
+        ----------
+        nrep : int, default 999
+        method : {"firms", "parametric"}, default "firms"
+            Draw whole firms with replacement, which allows for any dependence within a firm, or
+            simulate the fitted model on the sample's rows, gaps and missing cells.
+        starts : int, default 0
+            Each resample climbs from this fit. Given a number, it also gets a search of that size,
+            so that the errors include the doubt about which maximum is the highest.
+        interval : {"symmetric", "equal_tailed", "percentile"}, default "symmetric"
+            How intervals follow from the resamples, for all but probabilities.
+        rng : int or Generator, default 0
+        n_jobs : int, default -1
+            The number of workers; -1 is one a core. It changes no result.
+        disp : bool, optional
+            Whether to show progress. By default a long run shows it in a terminal.
+
+        Returns
+        -------
+        BootstrapResults
+            With all that this result has, and ``resamples`` and ``failures``.
+        """
+        from sgdyn.hmm.bootstrap_results import BootstrapResults
+
+        return BootstrapResults._of(self, nrep, method, starts, interval, rng, n_jobs, disp)
+
     def _describe_fit(self) -> tuple[dict[str, str], list[str]]:
         found, thin, llf = (self._modes[name] for name in ("found", "thin", "llf"))
         facts = {
@@ -254,10 +292,16 @@ class MLResults(GroupResults, kind="groups-ml"):
             notes.append("A move estimated at 0 has the interval of an event that was never seen.")
         return facts, notes
 
-    def _state(self) -> State:
+    def _fit_facts(self) -> State:
         fit = {"modes": self._modes, "trials": self._trials, "cov_type": self.cov_type}
-        fit |= {"runs": self._runs, "converged": self.converged, "iterations": self.iterations}
-        return super()._state() | {"values": self._values, "fit": fit}
+        return fit | {
+            "runs": self._runs,
+            "converged": self.converged,
+            "iterations": self.iterations,
+        }
+
+    def _state(self) -> State:
+        return super()._state() | {"values": self._values, "fit": self._fit_facts()}
 
     @classmethod
     def _from_state(cls, state: State) -> Self:

@@ -52,6 +52,11 @@ class GroupResults(GroupEstimates):
         """Return the facts and the notes that the summary has on this kind of fit."""
         raise NotImplementedError
 
+    @property
+    def _allows_autocorrelation(self) -> bool:
+        """Whether the intervals hold when a firm's rows are dependent."""
+        return self.cov_type == "cluster"
+
     @cached_property
     def llf(self) -> float:
         """The log-likelihood at `params`."""

@@ -157,12 +157,12 @@ def _data_notes(result: GroupResults) -> list[str]:
     correlations, pairs = np.nan_to_num(result._autocorrelation)
     j = correlations.argmax()
     notable = correlations[j] > max(_NOTABLE_AUTOCORRELATION, _NOTABLE_Z / np.sqrt(pairs[j] + 1))
-    if notable and result.cov_type != "cluster":
+    if notable and not result._allows_autocorrelation:
         notes.append(
             f"Residuals are autocorrelated within firms, up to {correlations[j]:.2f} for "
             f"{sample.variables[j]}. The model takes rows as independent given their groups, so "
             "the intervals are too narrow, and criteria favour too many groups."
         )
-        if result.cov_type == "nonrobust" and len(result.params) < sample.n_firms:
-            notes[-1] += " fit(cov_type='cluster') allows for it."
+        if result.cov_type != "posterior":
+            notes[-1] += " For intervals that allow for it, call bootstrap()."
     return notes

@@ -1,0 +1,136 @@
+"""A maximum-likelihood fit whose uncertainty comes from the bootstrap."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from sgdyn._base.checks import require_choice, require_integer
+from sgdyn._base.resampling import (
+    INTERVALS,
+    Resamples,
+    bootstrap_limits,
+    bootstrap_pvalues,
+    resample,
+)
+from sgdyn._base.saving import State
+from sgdyn._base.types import Floats, Seed
+from sgdyn.hmm import information
+from sgdyn.hmm.gibbs import MOST_DRAW_BYTES
+from sgdyn.hmm.ml_results import MLResults
+from sgdyn.hmm.resample import METHODS, Resampler, widening
+
+_FEWEST_FIRMS = 5
+_ADVICE = "A group may rest on very few firms: try fewer groups, or covariance='tied'."
+
+
+class BootstrapResults(MLResults, kind="groups-bootstrap"):
+    """Results of `MLResults.bootstrap`: the same estimates, with errors from the resamples.
+
+    Attributes
+    ----------
+    method : {"firms", "parametric"}
+    nrep, n_failed : int
+        The resamples that were drawn, and those that gave no estimate.
+    failures : dict
+        The number of those, by reason.
+    """
+
+    _LASTING = tuple(name for name in MLResults._LASTING if name != "_value_covariance")
+
+    def __init__(self, *args: Any, resampling: State, **fit: Any) -> None:
+        super().__init__(*args, **fit)
+        self._resampling, self.method = resampling, resampling["method"]
+        self._resamples = Resamples(resampling["values"], resampling["failures"])
+        self.nrep, self.n_failed = self._resamples.nrep, self._resamples.n_failed
+        self.failures = self._resamples.failures
+
+    @classmethod
+    def _of(
+        cls,
+        fit: MLResults,
+        nrep: int,
+        method: str,
+        starts: int,
+        interval: str,
+        rng: Seed,
+        n_jobs: int,
+        disp: bool | None,
+    ) -> Self:
+        require_choice("method", method, METHODS)
+        require_choice("interval", interval, INTERVALS)
+        likelihood, values = fit.model._likelihood, fit._values
+        require_integer("nrep", nrep, 2, MOST_DRAW_BYTES // values.nbytes)
+        if method == "firms" and likelihood.panel.n_firms < _FEWEST_FIRMS:
+            raise ValueError(
+                f"Resampling firms takes at least {_FEWEST_FIRMS} of them; the panel has "
+                f"{likelihood.panel.n_firms}. Use method='parametric'."
+            )
+        draw = Resampler(likelihood, values, method, require_integer("starts", starts, 0))
+        resamples = resample(draw, nrep, draw.batch_size, rng, n_jobs, disp).checked(_ADVICE)
+        factors: Floats = np.ones(len(values))
+        if method == "firms":
+            factors = widening(likelihood, fit._membership.smoothed)
+        resampling: State = {"method": method, "interval": interval, "widening": factors}
+        resampling |= {"values": resamples.values, "failures": resamples.failures}
+        facts: State = fit._fit_facts() | {"cov_type": "bootstrap", "resampling": resampling}
+        return cls(fit.model, values, **facts)
+
+    @property
+    def resamples(self) -> pd.DataFrame:
+        """Each usable resample's parameters, with its groups matched to this fit's."""
+        params = self.model._parameters.from_values(self._resamples.values)
+        return pd.DataFrame(params, columns=self.params.index)
+
+    @property
+    def _deviations(self) -> Floats:
+        return (self._resamples.values - self._values) * self._resampling["widening"]
+
+    @cached_property
+    def _value_covariance(self) -> Floats:
+        emission, rule = self.model._emission, self.model._rule
+        # No resample of firms can show a move that no firm made.
+        unseen = information.unseen_covariance(emission, rule, self._values, self._trials)
+        return np.cov(self._deviations, rowvar=False) + unseen
+
+    def _value_limits(self, alpha: float) -> Floats:
+        limits, draws = super()._value_limits(alpha), self._resamples.values
+        parameters, rule = self.model._parameters, self.model._rule
+        emission, factors = self.model._emission, self._resampling["widening"]
+        centre = emission.unbounded(self._values)
+        deviations = (emission.unbounded(draws) - centre) * factors
+        ends = np.array(bootstrap_limits(centre, deviations, alpha, self._resampling["interval"]))
+        ends = parameters.natural(emission.bounded(ends))
+        # A probability keeps Wilson's interval, stretched to hold the resamples' percentiles.
+        lower, upper = np.quantile(rule.table(draws), [alpha / 2, 1 - alpha / 2], axis=0)
+        wilson = rule.table(limits)
+        rule.table(ends)[:] = np.minimum(wilson[0], lower), np.maximum(wilson[1], upper)
+        return ends
+
+    @property
+    def pvalues(self) -> pd.Series:
+        """Two-sided p-values of zero, from the resamples."""
+        parameters = self.model._parameters
+        deviations = self._deviations[:, parameters.free] * parameters.units
+        interval = self._resampling["interval"]
+        pvalues = bootstrap_pvalues(self.params.to_numpy(), deviations, interval)
+        return pd.Series(pvalues, self.params.index)
+
+    def _describe_fit(self) -> tuple[dict[str, str], list[str]]:
+        facts, notes = super()._describe_fit()
+        facts["Errors"] = {"firms": "bootstrap of firms", "parametric": "param. bootstrap"}[
+            self.method
+        ]
+        if self.n_failed:
+            notes.append(self._resamples.failure_note())
+        return facts | self._resamples.facts(), notes
+
+    @property
+    def _allows_autocorrelation(self) -> bool:
+        return self.method == "firms"
+
+    def _fit_facts(self) -> State:
+        return super()._fit_facts() | {"resampling": self._resampling}
