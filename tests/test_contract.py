@@ -2,8 +2,12 @@
 
 import inspect
 import io
+import json
 import pickle
 import pickletools
+import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -76,6 +80,55 @@ def test_tables(result):
     assert "<table" in result._repr_html_()
 
 
+HOSTILE = "<b>coût</b> & R_D #1 100% $x^2$ {~} \\end [é]*"
+
+
+def hostile_summaries():
+    """Return every kind of summary, with markup in each name that comes from the user."""
+    banks = BANKS.set_index(["bank", "year"]).rename(columns={"debt_equity": HOSTILE})
+    model = sgdyn.StrategicGroupHMM(banks[[HOSTILE, "current_ratio"]], 2)
+    fits = [fit.rename_groups([HOSTILE, "*"]) for fit in (model.fit(), model.fit_gibbs(50))]
+    exog = pd.DataFrame({"[const]": 1, HOSTILE: MARKETS.year92})
+    endog = MARKETS[["incumbent", "entrant"]].rename(columns={"entrant": HOSTILE})
+    counts = sgdyn.SarmanovCount(endog, exog).fit()
+    others = [fits[0].test_outcome(banks.roa.rename(HOSTILE)), counts, counts.get_margeff()]
+    return [each.summary() for each in (*fits, *others)]
+
+
+def test_names_stay_text_in_html():
+    for summary in hostile_summaries():
+        assert "<b>" not in summary._repr_html_()
+        assert "&lt;b&gt;" in summary._repr_html_()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_latex_tables_compile(tmp_path):
+    body = "".join(summary.as_latex() for summary in hostile_summaries())
+    page = (
+        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
+    )
+    (tmp_path / "tables.tex").write_text(page, encoding="utf-8")
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "tables"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True)
+    assert run.returncode == 0, run.stdout[-2000:]
+
+
+def test_misspelt_keywords_and_unknown_errors_are_refused(result):
+    with pytest.raises(TypeError, match="max_iter"):
+        result.model.fit(max_iter=5)
+    with pytest.raises(ValueError, match="cov_type must be one of"):
+        result.model.fit(cov_type="HC3")
+
+
+def test_removing_the_data_keeps_the_statistics(result):
+    bare = pickle.loads(pickle.dumps(result))
+    bare.remove_data()
+    assert bare.model.endog is None
+    assert (bare.llf, bare.bic, bare.df_resid) == (result.llf, result.bic, result.df_resid)
+    assert_allclose(bare.conf_int(), result.conf_int())
+
+
 def test_every_public_member_works_or_says_why_not(result):
     for owner in (result.model, pickle.loads(pickle.dumps(result))):
         for name in dir(owner):
@@ -112,6 +165,24 @@ def test_a_saved_result_gives_the_same_summary_and_predictions(result, remove_da
         assert b"sim01" not in (tmp_path / "fit.pkl").read_bytes()
 
 
+def test_a_new_process_gives_the_same_summaries_and_predictions(tmp_path):
+    expected = {}
+    for name, fit in FITS.items():
+        (result := fit()).save(tmp_path / f"{name}.result")
+        new_rows(result).to_pickle(tmp_path / f"{name}.rows")
+        expected[name] = str(result.summary()), result.predict(new_rows(result)).to_numpy().tolist()
+    code = """
+import json, pickle, sys
+found = {}
+for name in sys.argv[1:]:
+    result, rows = (pickle.load(open(f"{name}.{part}", "rb")) for part in ("result", "rows"))
+    found[name] = str(result.summary()), result.predict(rows).to_numpy().tolist()
+print(json.dumps(found))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code, *FITS], cwd=tmp_path)
+    assert {name: tuple(pair) for name, pair in json.loads(printed).items()} == expected
+
+
 def test_a_saved_result_names_no_class_of_ours_or_of_pandas(result):
     texts = {
         argument
@@ -129,6 +200,23 @@ def test_a_failed_save_leaves_the_good_file(result, tmp_path):
         saving.save([result, threading.Lock()], path)
     assert path.read_bytes() == before
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_file_that_would_not_load_does_not_replace_a_good_one(result, tmp_path, monkeypatch):
+    result.save(path := tmp_path / "fit.pkl")
+    before = path.read_bytes()
+    monkeypatch.setattr(saving, "encode", lambda state: {})
+    with pytest.raises(KeyError):
+        result.save(path)
+    assert path.read_bytes() == before
+
+
+def test_a_file_that_holds_no_result_is_named(tmp_path):
+    FITS["counts"]().save(path := tmp_path / "fit.pkl")
+    for content in (b"", b"a,b\n1,2\n", path.read_bytes()[:500], pickle.dumps(MARKETS)):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=r"fit\.pkl does not hold a whole result"):
+            sgdyn.load(path)
 
 
 def test_a_later_format_is_refused(result, monkeypatch):

@@ -1,6 +1,7 @@
 """Tables as files and people leave them give the clean table's fit, or an error with the cause."""
 
 import io
+import pickle
 from decimal import Decimal
 
 import numpy as np
@@ -121,7 +122,7 @@ def test_every_source_gives_the_clean_fit(clean, source):
         model = groups(table, time=time)
         assert model.loglike(by_group.params) == pytest.approx(by_group.llf, rel=1e-12)
     assert model.predict(by_group.params, table).index.equals(table.index)
-    result = counts(table, exposure="sales").fit()
+    result = pickle.loads(pickle.dumps(counts(table, exposure="sales").fit()))
     assert_series_equal(result.params, by_count.params, rtol=1e-8)
     assert_allclose(result.predict(table).mask(result.fittedvalues.isna()), result.fittedvalues)
     assert f"Rows dropped (missing): {len(table) - 117}" in " ".join(str(result.summary()).split())

@@ -9,6 +9,8 @@ from typing import IO, Any
 import numpy as np
 import pandas as pd
 
+from sgdyn._base.checks import tidy
+
 FORMAT_VERSION = 1
 
 State = dict[str, Any]
@@ -56,6 +58,8 @@ def encode(value: Any) -> Any:
             return _tagged(
                 "dates", (value.tz_convert(None) if zone else value).values, zone, value.name
             )
+        case pd.Index() if isinstance(value.dtype, pd.ArrowDtype):
+            return encode(pd.Index(tidy(value.to_series())))
         case pd.Index() if isinstance(value.dtype, np.dtype) and value.dtype.kind != "O":
             return _tagged("index", value.to_numpy(), str(value.dtype), value.name)
         case pd.Index():
@@ -107,12 +111,14 @@ _DECODERS: dict[str, Any] = {
 
 
 def save(result: Any, file: File) -> None:
-    """Pickle a result. A file that is already there is replaced only by a complete one."""
+    """Pickle a result. A file that is already there is replaced only by one that loads."""
     if not isinstance(file, str | os.PathLike):
         pickle.dump(result, file, protocol=5)
         return
-    target = Path(file).resolve()
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    target = Path(file).expanduser().resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {target.name}: there is no folder {target.parent}.")
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         with draft.open("xb") as stream:
             if target.exists():
@@ -120,6 +126,7 @@ def save(result: Any, file: File) -> None:
             pickle.dump(result, stream, protocol=5)
             stream.flush()
             os.fsync(stream.fileno())
+        load(draft)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
@@ -138,7 +145,14 @@ def load(path: File) -> Any:
     results
         An object of the class that was saved.
     """
-    if not isinstance(path, str | os.PathLike):
-        return pickle.load(path)
-    with open(path, "rb") as stream:
-        return pickle.load(stream)
+    if isinstance(path, str | os.PathLike):
+        with Path(path).expanduser().open("rb") as stream:
+            return load(stream)
+    problem = f"{getattr(path, 'name', 'The file')} does not hold a whole result of sgdyn."
+    try:
+        result = pickle.load(path)
+    except (EOFError, pickle.UnpicklingError) as error:
+        raise ValueError(problem) from error
+    if not isinstance(result, tuple(KINDS.values())):
+        raise ValueError(problem)
+    return result
