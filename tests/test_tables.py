@@ -110,7 +110,9 @@ SOURCES = {
         dict.fromkeys(["firm", "year", "date", "region", "plans"], "category")
     ),
     "decimal": lambda table: table.assign(sales=table.sales.map(Decimal)),
-    "blank cells": lambda table: table.astype(object).fillna(" "),
+    "blank cells": lambda table: table.astype(object).map(
+        lambda cell: " " if pd.isna(cell) else cell
+    ),
     "repeated index": lambda table: table.sample(frac=1, random_state=0).set_axis([0, 1] * 60),
 }
 
