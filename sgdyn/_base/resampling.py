@@ -55,13 +55,14 @@ class Resamples:
         reasons = "; ".join(f"in {count:,}, {reason}" for reason, count in self.failures.items())
         return f"{self.n_failed:,} of {self.nrep:,} resamples gave no estimate: {reasons}."
 
-    def checked(self, advice: str) -> "Resamples":
-        """Raise if next to no resample is left, and warn if many failed."""
+    def checked(self, advice: str, depth: int = 3) -> "Resamples":
+        """Raise if next to no resample is left, and warn, `depth` calls up, if many failed."""
         if len(self.values) < _FEWEST_DRAWS:
             raise ValueError(f"{self.failure_note()} {advice}")
         if self.n_failed > _TOLERATED_FAILURES * self.nrep:
             warnings.warn(
-                f"{self.failure_note()} The intervals rest on the others. {advice}", stacklevel=3
+                f"{self.failure_note()} The intervals rest on the others. {advice}",
+                stacklevel=depth,
             )
         return self
 

@@ -76,17 +76,20 @@ cdef void add_products(
         a += 3
 
 
-def assemble(list designs, const double[:, ::1] gradient, const double[:, :, ::1] hessian):
-    """Return the gradient, and a matrix whose upper triangle is the Hessian's.
+def assemble(
+    list designs, const double[:, ::1] gradient, const double[:, :, ::1] hessian,
+    const Py_ssize_t[::1] ends,
+):
+    """Return a gradient, and a matrix whose upper triangle is the Hessian's, for each run of rows.
 
     Each design has shape (regressors, rows) and contiguous rows, or is None for a predictor that
     is one parameter. Only the upper triangles of the per-row Hessians are read.
     """
-    cdef Py_ssize_t start = 0, n_rows = gradient.shape[1]
+    cdef Py_ssize_t start = 0, run = 0, n_rows = gradient.shape[1], n_runs = ends.shape[0]
     cdef int a, p, q, n, n_predictors = len(designs)
-    cdef int[::1] first = np.cumsum(
-        [0] + [1 if design is None else len(design) for design in designs], dtype=np.intc
-    )
+    cdef int[::1] first = np.zeros(n_predictors + 1, np.intc)
+    for p in range(n_predictors):
+        first[p + 1] = first[p] + (1 if designs[p] is None else len(designs[p]))
     cdef int size = first[n_predictors]
     cdef uintptr_t[::1] addresses = np.empty(size, np.uintp)
     cdef const double** columns = <const double**>&addresses[0]
@@ -101,18 +104,22 @@ def assemble(list designs, const double[:, ::1] gradient, const double[:, :, ::1
         for a in range(view.shape[0]):
             columns[first[p] + a] = &view[a, 0]
 
-    results = np.zeros(size), np.zeros((size, size))
-    cdef double[::1] total = results[0]
-    cdef double[:, ::1] curvature = results[1]
+    if ends[n_runs - 1] != n_rows:
+        raise ValueError(ends[n_runs - 1])
+    results = np.zeros((n_runs, size)), np.zeros((n_runs, size, size))
+    cdef double[:, ::1] total = results[0]
+    cdef double[:, :, ::1] curvature = results[1]
     cdef double* out
     with nogil:
         while start < n_rows:
-            n = <int>min(n_rows - start, BLOCK)
+            while ends[run] <= start:
+                run += 1
+            n = <int>min(ends[run] - start, BLOCK)
             for p in range(n_predictors):
                 for a in range(first[p], first[p + 1]):
-                    total[a] += dot(n, columns[a], &gradient[p, start])
+                    total[run, a] += dot(n, columns[a], &gradient[p, start])
                 for q in range(p, n_predictors):
-                    out = &curvature[first[p], first[q]]
+                    out = &curvature[run, first[p], first[q]]
                     if columns[first[q]] == &ONES[0]:
                         for a in range(first[p + 1] - first[p]):
                             out[a * size] += dot(n, columns[first[p] + a], &hessian[p, q, start])

@@ -19,8 +19,12 @@ def count_pairs(n_counts: int) -> list[tuple[int, int]]:
 
 
 def pair_matrix(values: Floats, n_counts: int) -> Floats:
-    """Spread one value a pair over a symmetric matrix, with ones on its diagonal."""
-    matrix = np.eye(n_counts)
+    """Spread one value a pair over a symmetric matrix, with ones on its diagonal.
+
+    Any further axis of `values` follows the matrix's two.
+    """
+    matrix = np.ones((n_counts, n_counts, *np.shape(values)[1:]))
+    matrix[~np.eye(n_counts, dtype=bool)] = 0
     for (j, k), value in zip(count_pairs(n_counts), values, strict=False):
         matrix[j, k] = matrix[k, j] = value
     return matrix
@@ -86,7 +90,7 @@ class Corners:
     Parameters
     ----------
     extremes : list of ndarray, each of shape (2, rows)
-    omega : ndarray
+    omega : ndarray, shape (pairs,) or (pairs, rows)
 
     Attributes
     ----------
@@ -96,14 +100,14 @@ class Corners:
     def __init__(self, extremes: Sequence[Floats], omega: Floats) -> None:
         self._omega = omega
         self._extremes = extremes
-        matrix = pair_matrix(omega, len(extremes))
+        matrix = pair_matrix(omega.reshape(len(omega), -1), len(extremes))
         # Each count doubles the corners. `slopes` are the bracket's in the psi still to come.
         values = np.ones((1, extremes[0].shape[1]))
         slopes = np.zeros((len(extremes), *values.shape))
         for k, ends in enumerate(extremes):
             shape = (2 * len(values), values.shape[1])
             values = (values + ends[:, None] * slopes[0]).reshape(shape)
-            slopes = slopes[1:, None] + (matrix[k, k + 1 :, None, None] * ends)[:, :, None]
+            slopes = slopes[1:, None] + (matrix[k, k + 1 :, None] * ends)[:, :, None]
             slopes = slopes.reshape(len(slopes), *shape)
         self.values = values
 

@@ -115,6 +115,15 @@ class CopulaLikelihood(Likelihood):
         hessian[pairs, pairs] = np.einsum("pcm,qcm,cm->pq", coupling, coupling, bend)
         return slack[chosen], jacobian, hessian
 
+    def constraints_of_each(
+        self, points: Floats, chosen: Integers, multipliers: Floats
+    ) -> tuple[Floats, Floats, Floats]:
+        """Return `constraints` at several points, which lie along the first axis of all arrays."""
+        values, jacobians, hessians = zip(
+            *map(self.constraints, points, chosen, multipliers), strict=True
+        )
+        return np.array(values), np.array(jacobians), np.array(hessians)
+
     def _spectrum(self, x: Floats) -> tuple[Floats, Floats]:
         omega = x[self.blocks[-1]] / LARGEST_CORRELATION
         return np.linalg.eigh(pair_matrix(omega, len(self.specifications)))

@@ -23,17 +23,19 @@ def covariances(tables: Sequence[Table], omega: Floats) -> Floats:
     """Return each pair's covariance in each row, shape (pairs, rows).
 
     By Mehler's formula it is the sum of omega^n times the counts' n-th Hermite coefficients.
+    `omega` may have a column a row.
     """
     series = [_Hermite(table) for table in tables]
     result = np.zeros((len(omega), len(tables[0][0])))
     for total, (j, k), rho in zip(result, count_pairs(len(tables)), omega, strict=True):
-        if abs(rho) > _STRONG and tables[j][0].shape[1] * tables[k][0].shape[1] <= _FEW_CELLS:
+        size = np.abs(rho).max()
+        if size > _STRONG and tables[j][0].shape[1] * tables[k][0].shape[1] <= _FEW_CELLS:
             total[:] = _sum_orthants(tables[j], tables[k], rho)
             continue
         for order in range(1, _MOST_TERMS + 1):
             (first, first_left), (second, second_left) = series[j][order], series[k][order]
             total += rho**order * first * second
-            if abs(rho) ** (order + 1) * np.sqrt(first_left * second_left) < _TOLERANCE:
+            if size ** (order + 1) * np.sqrt(first_left * second_left) < _TOLERANCE:
                 break
     return result
 
@@ -93,10 +95,11 @@ def _thresholds(table: Table) -> Floats:
     return np.copysign(ndtri(np.maximum(np.minimum(below, above), 1e-300)), below - above)
 
 
-def _sum_orthants(first: Table, second: Table, rho: float) -> Floats:
+def _sum_orthants(first: Table, second: Table, rho: float | Floats) -> Floats:
     """Return the covariance by Hoeffding's identity."""
     rows, columns = _thresholds(first), _thresholds(second)
     steps, total = np.diff(second[0]), np.zeros(len(rows))
+    rho = np.repeat(np.broadcast_to(rho, len(rows)), columns.shape[1])
     for scores, step in zip(rows.T, np.diff(first[0]).T, strict=True):
         low = np.array([np.repeat(scores, columns.shape[1]), columns.ravel()])
         both = np.exp(rectangle(low, np.full_like(low, np.inf), rho, False).value)

@@ -83,6 +83,28 @@ def measure_dependence(likelihood: Likelihood, x: Floats) -> Dependence:
     return Dependence(ranges, omega * loadings, bounds, np.concatenate(invalid))
 
 
+def average_correlations(likelihood: Likelihood, points: Floats) -> Floats:
+    """Return each pair's correlation at each of many points, averaged over a few rows."""
+    size, weights = len(likelihood.sample), likelihood.sample.weights
+    rows, owners = np.tile(np.arange(size), len(points)), np.arange(len(points)).repeat(size)
+
+    def on_rows(part: slice) -> Floats:
+        chunk, x = likelihood.on_rows(rows[part]), points[owners[part]].T
+        margins, omega = chunk.margins(x, derivatives=False), x[chunk.blocks[-1]]
+        if chunk.kernel:
+            sizes = [kernel.loading() for kernel in chunk.mixing(margins)]
+        else:
+            sizes = [np.maximum(margin.variance().value, 1e-150) ** -0.5 for margin in margins]
+            omega = covariances([margin.table() for margin in margins], omega)
+        return omega * np.array([sizes[j] * sizes[k] for j, k in chunk.pairs])
+
+    if not likelihood.pairs:
+        return np.empty((len(points), 0))
+    return (
+        in_batches(on_rows, len(rows)).reshape(-1, len(points), size) @ weights
+    ).T / weights.sum()
+
+
 def _measure_copula(likelihood: Likelihood, x: Floats) -> Dependence:
     omega = x[likelihood.blocks[-1]]
 
@@ -108,9 +130,13 @@ def _thinned(likelihood: Likelihood, x: Floats) -> Likelihood:
     """Return the model on rows that stand for all, if summing over their counts would be slow."""
     if likelihood.kernel and not likelihood.kernel.tabulates:
         return likelihood
-    sample = replace(likelihood.sample, counts=np.zeros_like(likelihood.sample.counts))
-    likelihood = replace(likelihood, sample=sample.collapse()[0])
-    if len(likelihood.sample) <= _LEAST_TABLE_ROWS:
+    return representative_rows(likelihood, x, _TABLE_CELLS, _LEAST_TABLE_ROWS)
+
+
+def representative_rows(likelihood: Likelihood, x: Floats, n_cells: int, least: int) -> Likelihood:
+    """Return the model on rows spread by their means, whose tables have about `n_cells` in all."""
+    likelihood = replace(likelihood, sample=likelihood.sample.without_counts()[0])
+    if len(likelihood.sample) <= least:
         return likelihood
     means = np.hstack(
         likelihood.map_chunks(
@@ -119,7 +145,7 @@ def _thinned(likelihood: Likelihood, x: Floats) -> Likelihood:
     )
     widest = likelihood.on_rows(means.argmax(axis=1)).margins(x, derivatives=False)
     cells = max(margin.table()[0].shape[1] for margin in widest)
-    size = max(_TABLE_CELLS // cells, _LEAST_TABLE_ROWS)
+    size = max(n_cells // cells, least)
     if len(likelihood.sample) <= size:
         return likelihood
     order = np.argsort(np.log(means + 1e-300).sum(axis=0), kind="stable")

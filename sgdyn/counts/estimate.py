@@ -120,10 +120,8 @@ def null_loglike(likelihood: Likelihood, constrain: bool) -> float:
     return solution.point.loglike
 
 
-def profile(
-    likelihood: Likelihood, x: Floats, held: Flags, place: int, values: Floats, constrain: bool
-) -> Floats:
-    """Return the maximum with one parameter at each value, or NaN where none is found."""
+def refit_limits(likelihood: Likelihood, x: Floats, held: Flags) -> Floats:
+    """Return the parameters' limits, with those that a fit held, or left at a limit, fixed."""
     limits = np.hstack(
         [
             *(margin_limits(likelihood.margin(k)) for k in range(len(likelihood.specifications))),
@@ -132,6 +130,14 @@ def profile(
     )
     fixed = held | np.isclose(x, limits, rtol=1e-9, atol=0).any(axis=0)
     limits[:, fixed] = x[fixed]
+    return limits
+
+
+def profile(
+    likelihood: Likelihood, x: Floats, held: Flags, place: int, values: Floats, constrain: bool
+) -> Floats:
+    """Return the maximum with one parameter at each value, or NaN where none is found."""
+    limits = refit_limits(likelihood, x, held)
     loglikes = np.full(len(values), np.nan)
     # Each fit starts from its neighbour on the side of the estimate.
     for side in (values >= x[place], values < x[place]):

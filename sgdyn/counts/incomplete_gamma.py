@@ -13,6 +13,7 @@ _NODES = chebyshev.chebpts1(_DEGREES)
 _TO_COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, _DEGREES - 1)).T
 _INTERPOLATION_TOLERANCE = 1e-13
 _ROWS_IN_CACHE = 4096
+_LEAST_RUN = 16  # shorter runs of one shape are not worth a call each
 
 
 def log_gamma_tail(s: ArrayLike, x: ArrayLike, upper: ArrayLike, derivatives: bool) -> Jet:
@@ -76,7 +77,7 @@ def gamma_count_cumulants(
     Parameters
     ----------
     log_mu, shape : array_like, shape (rows,) or scalar
-        Rows that have one shape between them share Chebyshev series in log_mu, and so cost far
+        Runs of rows with one shape share Chebyshev series in log_mu, and so cost far
         less. A row is NaN unless abs(log_mu) < 680 and the shape lies between 1e-8 and 1e8.
     rate : float
         0, or of order 1: the limits for a large mean cancel at a small positive rate.
@@ -97,8 +98,10 @@ def gamma_count_cumulants(
     if not rate >= 0:
         raise ValueError(f"rate must not be negative, and is {rate}.")
     log_mu, shape = _as_rows(log_mu, shape)
-    if len(shape) and (shape == shape[0]).all() and np.isfinite(log_mu).all():
-        data = _shared_cumulants(log_mu, shape[0], rate, derivatives)
+    starts = np.flatnonzero(np.diff(shape, prepend=np.nan))
+    if 0 < _LEAST_RUN * len(starts) <= max(len(shape), _LEAST_RUN) and np.isfinite(log_mu).all():
+        runs = zip(np.split(log_mu, starts[1:]), shape[starts], strict=True)
+        data = np.concatenate([_shared_cumulants(*run, rate, derivatives) for run in runs], axis=2)
     else:
         data = tail_kernels.gamma_count_cumulant_jets(log_mu, shape, rate, derivatives)
     log_laplace, mean, variance = (Jet(part, 2 if derivatives else 0) for part in data)

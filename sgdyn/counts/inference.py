@@ -34,19 +34,17 @@ def score_variance(likelihood: Likelihood, x: Floats, clusters: csr_array | None
 def one_step(
     likelihood: Likelihood, fit: Estimate, variance: Floats | None = None
 ) -> tuple[Floats, Floats]:
-    """Return the Newton step that ignores validity, and the covariance of the estimate plus it.
+    """Return what turns a score into a Newton step that ignores validity, and a covariance.
 
-    That sum is asymptotically normal whether the truth is inside the valid set or on its boundary.
-    Held parameters get zeros. Given the `variance` of the score, the covariance is a sandwich.
+    That is the covariance of the estimate plus the step, a sum which is asymptotically normal
+    inside the valid set and on its boundary. Held parameters get zeros. Given the `variance` of the
+    score, the covariance is a sandwich.
     """
     point, free = fit.solution.point, ~fit.held
     pairs = slice(len(fit.independent.x), None)
     information = -point.hessian
-    # A copula's matrix has no likelihood beyond its bound, so there is no step to take.
-    binding = fit.solution.binding and likelihood.kernel is not None
-    gradient = point.gradient * binding
     variance = None if variance is None else variance.copy()
-    if binding:
+    if fit.solution.binding and likelihood.kernel:
         # Much of a pair's information lies in rare cells. A sample that lacks them tends to reach
         # the bound, and its observed information would make the step overshoot.
         floor = information_floor(likelihood, fit.solution.x)
@@ -62,7 +60,7 @@ def one_step(
             among_pairs = np.abs(among_pairs)
         information = block_diag(-fit.independent.point.hessian, among_pairs)
         covariance = _invert(information, free)
-    step, plain = covariance @ gradient, covariance
+    gain, plain = covariance.copy(), covariance
     if variance is not None:
         covariance = _sandwich(plain, variance)
 
@@ -74,13 +72,14 @@ def one_step(
         added = fit.widths[narrow] ** -2 - 1 / plain[places, places]
         information[places, places] += added
         informed = _invert(information, free)
-        step[: pairs.start] = informed[: pairs.start] @ gradient
+        gain[: pairs.start] = informed[: pairs.start]
         if variance is not None:
             variance[places, places] += added
             informed = _sandwich(informed, variance)
         informed[pairs, pairs] = covariance[pairs, pairs]
         covariance = informed
-    return step, covariance
+    # A copula's matrix has no likelihood beyond its bound, so there is no step to take.
+    return gain if likelihood.kernel else np.zeros_like(gain), covariance
 
 
 def _sandwich(bread: Floats, variance: Floats) -> Floats:

@@ -1,6 +1,7 @@
 """The joint log-likelihood and its validity constraints, with analytic derivatives.
 
-The parameter vector holds the parameters of each count's predictors, then one value a pair.
+The parameter vector holds the parameters of each count's predictors, then one value a pair. Where a
+method says so it may be a matrix with a column for each row, which serves many fits in one pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ from sgdyn.counts.sample import Sample
 from sgdyn.counts.specification import Specification
 
 Outcome = TypeVar("Outcome")
+# Each row's log mass, and its gradient and weighted Hessian in the linear predictors
+RowTerms = tuple[Floats, Floats, Floats]
 
 # Chunks depend on the model alone, so that no sum depends on the number of threads.
 _MOST_CHUNK_ROWS = 16384
@@ -96,6 +99,13 @@ class Likelihood:
         ]
         return consecutive_slices([*sizes, len(self.pairs)])
 
+    @cached_property
+    def most_chunk_rows(self) -> int:
+        """How many rows can be evaluated together without leaving the cache."""
+        corners = 2 ** len(self.specifications) if self.kernel else 0
+        cells = len(self._predictors) ** 2 + corners + self.blocks[-1].stop
+        return min(_MOST_CHUNK_ROWS, max(_CHUNK_CELLS // cells, 512))
+
     @property
     def is_pairwise(self) -> bool:
         """Whether this is the pairs' likelihood, standing in for the full one."""
@@ -125,7 +135,7 @@ class Likelihood:
         return replace(self, sample=self.sample.take(rows))
 
     def margins(self, x: Floats, *, derivatives: bool) -> list[Distribution]:
-        """Return each count's distribution in every row."""
+        """Return each count's distribution in every row. `x` may have a column a row."""
         parts = zip(self.specifications, self.sample.regressors, self.blocks, strict=False)
         return [
             own.distribution(x[block], regressors, derivatives=derivatives)
@@ -180,13 +190,44 @@ class Likelihood:
 
         return np.hstack(self.map_chunks(on_chunk))
 
+    def weighted_terms(self, x: Floats) -> RowTerms:
+        """Return the terms of one chunk of rows. `x` may have a column a row."""
+        margins = self.margins(x, derivatives=True)
+        return self._row_terms(x, margins, self.mixing(margins), order=2)
+
+    def row_terms(self, x: Floats, most_cells: int) -> RowTerms | None:
+        """Return the terms of all the rows at a weight of 1, unless they are too many to keep."""
+        if len(self.sample) * len(self._predictors) ** 2 > most_cells:
+            return None
+        plain = replace(self, sample=replace(self.sample, weights=np.ones(len(self.sample))))
+        parts = zip(*plain.map_chunks(lambda chunk: chunk.weighted_terms(x)), strict=True)
+        value, gradient, hessian = (np.concatenate(part, axis=-1) for part in parts)
+        return value, gradient, hessian
+
+    def sum_runs(self, terms: RowTerms, ends: Integers) -> tuple[Floats, Floats, Floats]:
+        """Return the log-likelihood, gradient and Hessian of each run of this chunk's rows."""
+        (loglikes, gradient, hessian), weights = terms, self.sample.weights
+        totals = np.add.reduceat(weights * loglikes, np.append(0, ends[:-1]))
+        return totals, *self._assemble(gradient * weights, hessian, ends)
+
     def constraints(
         self, x: Floats, chosen: Integers, multipliers: Floats
     ) -> tuple[Floats, Floats, Floats]:
         """Return the values and Jacobian of some constraints, and their weighted Hessian."""
         if not len(chosen):
             return np.empty(0), np.empty((0, len(x))), np.zeros((len(x), len(x)))
-        rows, corners = np.divmod(chosen, 2 ** len(self.specifications))
+        values, jacobian, hessian = self.constraints_of_each(
+            x[None], chosen[None], multipliers[None]
+        )
+        return values[0], jacobian[0], hessian[0]
+
+    def constraints_of_each(
+        self, points: Floats, chosen: Integers, multipliers: Floats
+    ) -> tuple[Floats, Floats, Floats]:
+        """Return `constraints` at several points, which lie along the first axis of all arrays."""
+        size, each = chosen.shape
+        x = spread_points(points, each)
+        rows, corners = np.divmod(chosen.ravel(), 2 ** len(self.specifications))
         part = self.on_rows(rows)
         sides = corner_sides(len(self.specifications))[corners].T
         mixing = part.mixing(part.margins(x, derivatives=True))
@@ -194,8 +235,12 @@ class Likelihood:
         bracket = Bracket(psi, x[self.blocks[-1]])
         gradient = bracket.gradient()
         hessian = np.zeros((len(gradient), *gradient.shape))
-        bracket.add_curvature(hessian, multipliers)
-        return bracket.value, part._expand(gradient).T, part._assemble(gradient, hessian)[1]
+        bracket.add_curvature(hessian, multipliers.ravel())
+        return (
+            bracket.value.reshape(size, each),
+            part._expand(gradient).T.reshape(size, each, -1),
+            part._assemble(gradient, hessian, each * np.arange(1, size + 1))[1],
+        )
 
     @cached_property
     def _predictors(self) -> list[Floats | None]:
@@ -207,17 +252,15 @@ class Likelihood:
 
     @cached_property
     def _chunk_rows(self) -> int:
-        corners = 2 ** len(self.specifications) if self.kernel else 0
-        cells = len(self._predictors) ** 2 + corners + self.blocks[-1].stop
-        n_chunks = -(-len(self.sample) // min(_MOST_CHUNK_ROWS, max(_CHUNK_CELLS // cells, 512)))
+        n_chunks = -(-len(self.sample) // self.most_chunk_rows)
         return -(-len(self.sample) // n_chunks)
 
     def _evaluate_chunk(self, x: Floats) -> Point:
         margins = self.margins(x, derivatives=True)
         mixing = self.mixing(margins)
-        weights = self.sample.weights
-        loglikes, gradient, hessian = self._row_terms(x, margins, mixing, order=2)
-        point = Point(x, float(weights @ loglikes), *self._assemble(gradient * weights, hessian))
+        terms = self._row_terms(x, margins, mixing, order=2)
+        loglike, gradient, hessian = self.sum_runs(terms, np.array([len(self.sample)]))
+        point = Point(x, float(loglike[0]), gradient[0], hessian[0])
         if mixing:
             corners = Corners([kernel.extremes() for kernel in mixing], x[self.blocks[-1]])
             point.tightest, point.slack = corners.tightest(_WATCHED_ROWS)
@@ -225,7 +268,7 @@ class Likelihood:
 
     def _row_terms(
         self, x: Floats, margins: Sequence[Distribution], mixing: Sequence[Kernel], order: int
-    ) -> tuple[Floats, Floats, Floats]:
+    ) -> RowTerms:
         """Return each row's log mass and derivatives in the predictors, up to `order`.
 
         The Hessians are weighted, and only their upper triangles are complete.
@@ -261,7 +304,12 @@ class Likelihood:
         parts = zip(gradient, self._predictors, strict=True)
         return np.vstack([row if design is None else design * row for row, design in parts])
 
-    def _assemble(self, gradient: Floats, hessian: Floats) -> tuple[Floats, Floats]:
-        """Sum per-row derivatives in the predictors into a gradient and Hessian."""
-        total, upper = gram_kernels.assemble(self._predictors, gradient, hessian)
-        return total, np.where(np.tri(len(upper), dtype=bool), upper.T, upper)
+    def _assemble(self, gradient: Floats, hessian: Floats, ends: Integers) -> tuple[Floats, Floats]:
+        """Sum per-row derivatives in the predictors into a gradient and Hessian for each run."""
+        totals, upper = gram_kernels.assemble(self._predictors, gradient, hessian, ends)
+        return totals, np.where(np.tri(totals.shape[1], dtype=bool), upper.mT, upper)
+
+
+def spread_points(points: Floats, rows_each: int | Integers) -> Floats:
+    """Return parameters for rows that belong to one point after another."""
+    return points[0] if len(points) == 1 else np.repeat(points.T, rows_each, axis=1)

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 from scipy.optimize import nnls
 
-from sgdyn._base.types import Floats
+from sgdyn._base.types import Flags, Floats
 
 _EIGENVALUE_FLOOR = 1e-14
 
@@ -62,3 +62,38 @@ def constrained_step(
         miss = (values + jacobian @ step)[binding] / lengths[binding]
         step -= root @ np.linalg.lstsq(normals[binding], miss, rcond=1e-8)[0]
     return step, multipliers / lengths, float(whitened @ whitened)
+
+
+def inverse_roots(curvatures: Floats, normals: Floats, binding: Flags) -> Floats:
+    """Return `inverse_root` of each matrix, given all its constraints and which of them bind."""
+    try:
+        return np.linalg.inv(np.linalg.cholesky(curvatures)).mT
+    except np.linalg.LinAlgError:
+        parts = zip(curvatures, normals, binding, strict=True)
+        return np.array([inverse_root(matrix, own[flags]) for matrix, own, flags in parts])
+
+
+def constrained_steps(
+    roots: Floats, gradients: Floats, values: Floats, jacobians: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """Return `constrained_step` for many problems, which lie along the first axis.
+
+    Most need no constraint but the one that Newton's step breaks furthest, and are solved together.
+    """
+    whitened, normals = (gradients[:, None] @ roots).mT, jacobians @ roots
+    lengths = np.maximum(np.linalg.norm(normals, axis=2), 1e-150)
+
+    def shortfall() -> Floats:
+        return -(values + (normals @ whitened)[..., 0]) / lengths
+
+    first = shortfall()
+    worst = np.arange(len(roots)), first.argmax(axis=1)
+    multipliers = np.zeros_like(values)
+    multipliers[worst] = np.maximum(first[worst], 0) / lengths[worst]
+    whitened += normals.mT @ multipliers[..., None]
+    steps, sizes = (roots @ whitened)[..., 0], (whitened**2).sum(axis=(1, 2))
+    for k in np.flatnonzero(shortfall().max(axis=1) > 1e-9):
+        steps[k], multipliers[k], sizes[k] = constrained_step(
+            roots[k], gradients[k], values[k], jacobians[k]
+        )
+    return steps, multipliers, sizes

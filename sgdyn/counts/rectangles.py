@@ -15,15 +15,15 @@ _BOXES_PER_CHUNK = 256
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29)
 
 
-def rectangle(lower: Floats, upper: Floats, rho: float, derivatives: bool) -> Jet:
+def rectangle(lower: Floats, upper: Floats, rho: float | Floats, derivatives: bool) -> Jet:
     """Return the log probability that two standard normal scores lie in each rectangle.
 
     Parameters
     ----------
     lower, upper : ndarray, shape (2, rows)
         The ends, which may be infinite.
-    rho : float
-        The correlation, strictly between -1 and 1.
+    rho : float or ndarray, shape (rows,)
+        The correlation, strictly between -1 and 1. Rows are served in runs that share one.
     derivatives : bool
 
     Returns
@@ -43,9 +43,10 @@ def rectangle(lower: Floats, upper: Floats, rho: float, derivatives: bool) -> Je
     factor 1 / w of their accuracy.
     """
     lower, upper = _as_ends(lower, upper, 2)
-    if not -1 < rho < 1:
+    if not np.all(np.abs(rho) < 1):
         raise ValueError(f"rho must lie strictly between -1 and 1, not {rho}.")
-    return Jet(tail_kernels.rectangle_jets(lower, upper, rho, derivatives), 5 if derivatives else 0)
+    rhos = np.broadcast_to(np.asarray(rho, float), lower.shape[1])
+    return Jet(tail_kernels.rectangle_jets(lower, upper, rhos, derivatives), 5 * derivatives)
 
 
 def box_log_probabilities(

@@ -1,7 +1,7 @@
 """The rows that a likelihood sums over, laid out for speed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -72,6 +72,10 @@ class Sample:
         if not all(np.array_equal(column[twins], column) for column in self._columns()):
             return self, slice(None)
         return self.take(kept, np.bincount(positions, self.weights).astype(float)), positions
+
+    def without_counts(self) -> tuple[Self, Integers | slice]:
+        """Return what `collapse` makes of the regressors alone."""
+        return replace(self, counts=np.zeros_like(self.counts)).collapse()
 
     def _distinct_arrays(self) -> dict[int, Floats]:
         return {id(array): array for own in self.regressors for array in own.values()}

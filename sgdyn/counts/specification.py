@@ -91,12 +91,15 @@ class Specification:
     def distribution(
         self, x: Floats, regressors: Regressors, *, derivatives: bool, natural: bool = False
     ) -> Distribution:
-        """Return the law of each row. With `natural` the coefficients are never scaled."""
+        """Return the law of each row. With `natural` the coefficients are never scaled.
+
+        `x` may have a column a row.
+        """
         blocks = self.blocks(regressors)
         dispersion = x[blocks["dispersion"]] if "dispersion" in blocks else np.zeros(1)
         law = self._family_law(
-            x[blocks["mean"]] @ regressors["mean"],
-            dispersion @ regressors["dispersion"] if self.varying else dispersion,
+            _combine(x[blocks["mean"]], regressors["mean"]),
+            _combine(dispersion, regressors["dispersion"]) if self.varying else dispersion.ravel(),
             regressors,
             derivatives,
             self.scaled and not natural,
@@ -104,7 +107,7 @@ class Specification:
         if self.truncated:
             law = Truncated(law)
         if self.inflated:
-            law = Inflated(law, x[blocks["inflation"]] @ regressors["inflation"])
+            law = Inflated(law, _combine(x[blocks["inflation"]], regressors["inflation"]))
         return law
 
     def _family_law(
@@ -132,6 +135,12 @@ class Specification:
             index = _expose(family, index, dispersion, np.log(exposure))
         law = family(index.value, dispersion.value, derivatives=derivatives)
         return Linked(law, [index, dispersion]) if derivatives else law
+
+
+def _combine(coefficients: Floats, design: Floats) -> Floats:
+    if coefficients.ndim == 1:
+        return coefficients @ design
+    return np.einsum("kn,kn->n", coefficients, design)
 
 
 def _expose(family: type[Family], index: Jet, dispersion: Jet, log_exposure: Floats) -> Jet:

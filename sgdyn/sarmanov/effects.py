@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr, ndtri
 
 from sgdyn._base.checks import require_alpha, require_choice
-from sgdyn._base.summary import Summary, wald_header, wald_rows, wrapped_table
+from sgdyn._base.summary import Summary, wrapped_table
 from sgdyn._base.types import Floats
 from sgdyn.counts.jets import Jet
 from sgdyn.sarmanov.changes import Columns, Jump, Regressors, Slope, with_columns
 from sgdyn.sarmanov.rows import Rows
 from sgdyn.sarmanov.structure import Structure
+from sgdyn.sarmanov.uncertainty import Uncertainty
 
 if TYPE_CHECKING:
     from sgdyn.sarmanov.prediction import Predictions
@@ -33,76 +33,79 @@ _PLACES = {
 
 @dataclass(frozen=True, repr=False)
 class MarginalEffects:
-    """Marginal effects, with standard errors by the delta method.
+    """Marginal effects, with standard errors by the delta method or from resamples.
 
     Attributes
     ----------
     margeff : Series
         By regressor, or by (count, regressor). With ``at="all"``, a frame with one row a row.
-    margeff_cov : DataFrame or None
-        None with ``at="all"``.
     margeff_options : dict
     """
 
     margeff: Any
-    margeff_cov: pd.DataFrame | None
     margeff_options: dict[str, str]
-    _centre: Any
+    _known: Uncertainty | None
     _notes: list[str]
+
+    @property
+    def _uncertainty(self) -> Uncertainty:
+        if self._known is None:
+            raise ValueError("Effects at='all' have no standard errors; see `margeff`.")
+        return self._known
+
+    @property
+    def margeff_cov(self) -> pd.DataFrame | None:
+        """The effects' covariance matrix; None with ``at="all"``."""
+        index = self.margeff.index
+        return self._known and pd.DataFrame(self._known.covariance, index, index, copy=True)
 
     @property
     def margeff_se(self) -> pd.Series:
         """Standard errors."""
-        if self.margeff_cov is None:
-            raise ValueError("Effects at='all' have no standard errors; see `margeff`.")
-        return pd.Series(np.sqrt(np.diag(self.margeff_cov)), self.margeff.index)
+        return pd.Series(self._uncertainty.errors, self.margeff.index)
 
     @property
     def tvalues(self) -> pd.Series:
-        """The z statistics, which like the intervals rest on the one-step estimate at a bound."""
-        return self._centre / self.margeff_se
+        """Effects over standard errors; on a bound, the lesser ratio of the two estimates."""
+        return pd.Series(self._uncertainty.ratios, self.margeff.index)
 
     @property
     def pvalues(self) -> pd.Series:
         """Two-sided p-values."""
-        return 2 * ndtr(-self.tvalues.abs())
+        return pd.Series(self._uncertainty.pvalues, self.margeff.index)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return the lower limits in column 0 and the upper in column 1."""
         require_alpha(alpha)
-        margin = ndtri(1 - alpha / 2) * self.margeff_se
-        return pd.concat([self._centre - margin, self._centre + margin], axis=1, ignore_index=True)
+        return pd.DataFrame(np.column_stack(self._uncertainty.limits(alpha)), self.margeff.index)
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Return the effects, standard errors, z, p-values and limits in one frame.
+        """Return the effects, standard errors, their ratios, p-values and limits in one frame.
 
-        If a bound binds, ``one_step`` holds the centre of the intervals.
+        If a bound binds, ``one_step`` holds the effects at the one-step estimate.
         """
         columns = [self.margeff, self.margeff_se, self.tvalues, self.pvalues, self.conf_int(alpha)]
-        effect = _METHODS[self.margeff_options["method"]]
-        names = [effect, "Std. Err.", "z", "Pr(>|z|)", "Conf. Int. Low", "Conf. Int. Hi."]
-        frame = pd.concat(columns, axis=1).set_axis(names, axis=1)
-        return frame if self._centre.equals(self.margeff) else frame.assign(one_step=self._centre)
+        effect, ratio = _METHODS[self.margeff_options["method"]], self._uncertainty.ratio_name
+        names = [effect, "Std. Err.", ratio, f"Pr(>|{ratio}|)", "Conf. Int. Low", "Conf. Int. Hi."]
+        frame, shifts = pd.concat(columns, axis=1).set_axis(names, axis=1), self._uncertainty.shifts
+        return frame.assign(one_step=self.margeff + shifts) if shifts.any() else frame
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """Return a table for each count."""
         require_alpha(alpha)
-        frame = pd.DataFrame(
-            {"se": self.margeff_se, "effect": self.margeff, "centre": self._centre}
-        )
-        header = wald_header(_METHODS[self.margeff_options["method"]], alpha)
-        place = _PLACES[self.margeff_options["at"]]
-        parts = frame.groupby(level=0, sort=False) if frame.index.nlevels > 1 else [("", frame)]
+        known, index, options = self._uncertainty, self.margeff.index, self.margeff_options
+        counts = index.get_level_values(0) if index.nlevels > 1 else np.full(len(index), "the mean")
         tables = []
-        for count, part in parts:
-            rows = wald_rows(
-                part.index.get_level_values(-1), part.effect, part.se, part.centre, alpha
+        for count in pd.unique(counts):
+            own = counts == count
+            cells = known[own].table(
+                index.get_level_values(-1)[own], _METHODS[options["method"]], alpha
             )
-            tables.append(wrapped_table(rows, header, f"Effects on {count or 'the mean'}, {place}"))
+            tables.append(wrapped_table(*cells, f"Effects on {count}, {_PLACES[options['at']]}"))
         return Summary(tables, self._notes)
 
     def __repr__(self) -> str:
-        return repr(self.margeff if self.margeff_cov is None else self.summary())
+        return repr(self.summary() if self._known else self.margeff)
 
 
 def get_margeff(
@@ -147,21 +150,13 @@ def get_margeff(
     model, params = self.model, self.params.to_numpy()
     model._require_data()
     regressors = Regressors(model, atexog or {})
-    place = _Place(model, params, regressors.rows, at, method)
-
-    labels, effects, gradients, discrete = [], [], [], []
-    for position, name in enumerate(model.count_names):
-        jet = place.jet(position, {})
-        for change in regressors.changes(position, dummy, count):
-            gradient = np.zeros(len(params))
-            if isinstance(change, Slope):
-                effect, gradient[model._blocks[position]] = place.slope(position, jet, change)
-            else:
-                effect, gradient[model._blocks[position]] = place.jump(position, change)
-                discrete.append(change.name)
-            labels.append((name, change.name))
-            effects.append(effect if at == "all" else place.weights @ effect)
-            gradients.append(gradient)
+    place = _Place(model, regressors.rows, at, method)
+    changes = [list(regressors.changes(k, dummy, count)) for k in range(len(model.count_names))]
+    labels = [
+        (name, change.name)
+        for name, own in zip(model.count_names, changes, strict=True)
+        for change in own
+    ]
     if not labels:
         raise ValueError("The model has no regressors, and so no marginal effects.")
 
@@ -170,9 +165,12 @@ def get_margeff(
     options, rows = {"at": at, "method": method}, regressors.rows
     if at == "all":
         each = np.full((len(rows.index), len(index)), np.nan)
-        each[rows.used] = np.transpose(effects)
-        return MarginalEffects(pd.DataFrame(each, rows.index, index), None, options, None, [])
-    jacobian, shift = np.array(gradients), self.params_one_step.to_numpy() - params
+        each[rows.used] = place.effects(params, changes)[0].T
+        return MarginalEffects(pd.DataFrame(each, rows.index, index), options, None, [])
+    uncertainty = self._carry(
+        *place.effects(params, changes, gradients=True), lambda at: place.effects(at, changes)[0]
+    )
+    discrete = [change.name for own in changes for change in own if isinstance(change, Jump)]
     notes = [f"Discrete changes: {', '.join(dict.fromkeys(discrete))}."] if discrete else []
     for position, name in enumerate(model.count_names):
         if model._is_unbounded(params, position):
@@ -180,11 +178,11 @@ def get_margeff(
                 f"The dispersion of {name} is at its cap, where the mean grows explosively with "
                 "the regressors, so a few rows may make these effects. family='negbin' suits it."
             )
-    if shift.any():
-        notes.append("The bound binds, so z, p and the intervals rest on the one-step estimate.")
-    estimates = pd.Series(effects, index)
-    covariance = pd.DataFrame(jacobian @ self._covariance @ jacobian.T, index, index)
-    return MarginalEffects(estimates, covariance, options, estimates + jacobian @ shift, notes)
+    if uncertainty.shifts.any():
+        notes.append("The bound binds, so p and the intervals allow for the one-step estimate too.")
+    if uncertainty.deviations is not None:
+        notes.append(f"The effects were recomputed in {len(uncertainty.deviations):,} resamples.")
+    return MarginalEffects(pd.Series(uncertainty.estimates, index), options, uncertainty, notes)
 
 
 def by_parameter(model: Structure, rows: Rows, position: int, by_predictor: Floats) -> Floats:
@@ -196,8 +194,8 @@ def by_parameter(model: Structure, rows: Rows, position: int, by_predictor: Floa
 class _Place:
     """Where effects are taken: in all the rows, or in one row that stands for them."""
 
-    def __init__(self, model: Structure, params: Floats, rows: Rows, at: str, method: str) -> None:
-        self._model, self._params, self._method = model, params, method
+    def __init__(self, model: Structure, rows: Rows, at: str, method: str) -> None:
+        self._model, self._method, self._each = model, method, at == "all"
         self._reduce = reduce = _reducer(at, rows.weights)
         central = _reducer("mean", rows.weights) if at == "zero" else reduce
         self._rows = rows
@@ -213,11 +211,27 @@ class _Place:
     def _with(self, columns: Columns) -> Rows:
         return with_columns(self._rows, {at: self._reduce(own) for at, own in columns.items()})
 
-    def jet(self, position: int, columns: Columns) -> Jet:
+    def effects(
+        self, params: Floats, changes: list[list[Slope | Jump]], gradients: bool = False
+    ) -> tuple[Floats, Floats]:
+        """Return the effects of each count's changes, and their Jacobian if it is asked for."""
+        effects, jacobian = [], np.zeros((sum(map(len, changes)), len(params)))
+        for position, own in enumerate(changes):
+            jet = self._jet(params, position, {})
+            for change in own:
+                if isinstance(change, Slope):
+                    by_row, gradient = self._slope(params, position, jet, change, gradients)
+                else:
+                    by_row, gradient = self._jump(params, position, change)
+                jacobian[len(effects), self._model._blocks[position]] = gradient
+                effects.append(by_row if self._each else self.weights @ by_row)
+        return np.array(effects), jacobian
+
+    def _jet(self, params: Floats, position: int, columns: Columns) -> Jet:
         """Return a count's mean, or its logarithm, with some columns replaced."""
         rows = self._with(columns)
-        mean = self._model._mean_jet(self._params, rows, position)
-        self._model._require_finite_means(self._params, rows, position, mean.value)
+        mean = self._model._mean_jet(params, rows, position)
+        self._model._require_finite_means(params, rows, position, mean.value)
         return mean.log() if self._method.startswith("ey") else mean
 
     def _average(self, rows: Rows, position: int, by_predictor: Floats) -> Floats:
@@ -226,8 +240,10 @@ class _Place:
         )
         return np.concatenate([slope @ rows.design(block.design) for block, slope in parts])
 
-    def slope(self, position: int, jet: Jet, change: Slope) -> tuple[Floats, Floats]:
-        """Return each row's derivative, and the gradient of their average."""
+    def _slope(
+        self, params: Floats, position: int, jet: Jet, change: Slope, gradients: bool
+    ) -> tuple[Floats, Floats | float]:
+        """Return each row's derivative, and perhaps the gradient of their average."""
         scale = self._reduce(change.values) if self._method.endswith("ex") else 1.0
         first = self._model._blocks[position].start
         moves, direct = np.zeros(jet.gradient.shape), {}
@@ -235,18 +251,21 @@ class _Place:
             for (design, column), derivative in change.derivatives.items():
                 if design == block.design:
                     move = self._reduce(derivative) * scale
-                    moves[predictor] += self._params[block.params][column] * move
+                    moves[predictor] += params[block.params][column] * move
                     direct[block.params.start - first + column] = jet.gradient[predictor] * move
+        effects = (jet.gradient * moves).sum(axis=0)
+        if not gradients:
+            return effects, 0.0
         gradient = self._average(self._rows, position, np.einsum("abn,an->bn", jet.hessian, moves))
         for parameter, by_row in direct.items():
             gradient[parameter] += self.weights @ by_row
-        return (jet.gradient * moves).sum(axis=0), gradient
+        return effects, gradient
 
-    def jump(self, position: int, change: Jump) -> tuple[Floats, Floats]:
+    def _jump(self, params: Floats, position: int, change: Jump) -> tuple[Floats, Floats]:
         """Return each row's discrete change, and the gradient of their average."""
         values, gradients = [], []
         for columns in (change.before, change.after):
-            jet = self.jet(position, columns)
+            jet = self._jet(params, position, columns)
             values.append(jet.value)
             gradients.append(self._average(self._with(columns), position, jet.gradient))
         return (values[1] - values[0]) / change.size, (gradients[1] - gradients[0]) / change.size

@@ -45,7 +45,7 @@ class Prediction:
     """Predictions and their uncertainty.
 
     Intervals are formed on the log scale for means and variances, and on the logit scale for
-    probabilities. If a bound binds they are centred on the one-step estimate, as in the summary.
+    probabilities. If a bound binds they span those around the one-step estimate too.
 
     Attributes
     ----------
@@ -59,7 +59,11 @@ class Prediction:
     _quantiles: Callable[[float], Any] | None
 
     def _limit(self, level: float) -> Any:
-        move, value = self._shift + ndtri(level) * self.se, self.predicted
+        outwards = self._shift.clip(upper=0) if level < 0.5 else self._shift.clip(lower=0)
+        return self._moved(outwards + ndtri(level) * self.se)
+
+    def _moved(self, move: Any) -> Any:
+        value = self.predicted
         with np.errstate(all="ignore"):
             if self._scale == "log":
                 return (value * np.exp(move / value)).where(value > 0, value)
@@ -86,13 +90,13 @@ class Prediction:
         """Return the predictions, their standard errors and their confidence limits.
 
         For rows' means, ``obs_ci_lower`` and ``obs_ci_upper`` are the fitted quantiles of the count
-        itself. If a bound binds, ``one_step`` holds the centre of the confidence intervals.
+        itself. If a bound binds, ``one_step`` holds the prediction at the one-step estimate.
         """
         require_alpha(alpha)
         levels = {"lower": alpha / 2, "upper": 1 - alpha / 2}
         tables = {"predicted": self.predicted, "se": self.se}
         if np.nan_to_num(self._shift).any():
-            tables["one_step"] = self._limit(0.5)
+            tables["one_step"] = self._moved(self._shift)
         tables |= {f"ci_{side}": self._limit(level) for side, level in levels.items()}
         if self._quantiles is not None:
             tables |= {f"obs_ci_{side}": self._quantiles(level) for side, level in levels.items()}

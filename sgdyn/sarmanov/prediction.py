@@ -1,7 +1,8 @@
 """What a fitted joint count model says of its own rows and of new ones."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from sgdyn.sarmanov.intervals import Prediction, principal_directions, propagate
 from sgdyn.sarmanov.probabilities import PROBABILITIES, Question
 from sgdyn.sarmanov.rows import Rows, label_rows
 from sgdyn.sarmanov.structure import Structure
+from sgdyn.sarmanov.uncertainty import Uncertainty
 
 if TYPE_CHECKING:
     from sgdyn.sarmanov.model import SarmanovCount
@@ -120,7 +122,17 @@ class Predictions(Results):
     """Predictions, residuals, marginal effects and plots of a joint count model."""
 
     model: "SarmanovCount"
-    params_one_step: pd.Series
+
+    @cached_property
+    def _uncertainty(self) -> Uncertainty:
+        raise NotImplementedError
+
+    def _carry(
+        self, estimates: Floats, jacobian: Floats, function: Callable[[Floats], Floats]
+    ) -> Uncertainty:
+        """Return the uncertainty of a function of the parameters, given its value and slopes."""
+        own = self._uncertainty
+        return Uncertainty(estimates, jacobian @ own.shifts, jacobian @ own.covariance @ jacobian.T)
 
     get_margeff = effects.get_margeff
     plot_rootogram = plots.plot_rootogram
@@ -218,7 +230,7 @@ class Predictions(Results):
             table = predictor.label(values, pd.Index(["average"]) if average else None)
             return table if row_labels is None else table.set_axis(row_labels)
 
-        predicted, shift = pool(predictor(params)), self.params_one_step.to_numpy() - params
+        predicted, shift = pool(predictor(params)), self._uncertainty.shifts
         if which != "mean" or given:
             errors, moves = propagate(
                 lambda at: pool(predictor(at)), params, self._covariance, shift

@@ -5,15 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sgdyn._base.summary import (
-    Summary,
-    Table,
-    facts_table,
-    number,
-    wald_header,
-    wald_rows,
-    wrapped_table,
-)
+from sgdyn._base.summary import Summary, Table, facts_table, number, wrapped_table
+from sgdyn._base.types import Floats
 from sgdyn.counts.choice import COPULA, NARROWEST_RANGE
 from sgdyn.counts.copula import LARGEST_CORRELATION
 
@@ -36,6 +29,9 @@ def summarize(result: "SarmanovResults", title: str | None, alpha: float) -> Sum
         meaning = ", the latent correlation" if model.kernel == COPULA else ""
         title = f"Dependence ({model.dependence}{meaning})"
         tables.append(_coefficients(result, model._blocks[-1], pairs, title, alpha))
+        if correlations := result._correlation_uncertainty:
+            cells = correlations.table(pairs, "model", alpha)
+            tables.append(wrapped_table(*cells, "Average correlation"))
         tables.append(_ranges(result, pairs))
     notes = (_kernel_notes, _dependence_notes, _held_notes, _scaling_notes, _fit_notes)
     return Summary(tables, [note for write in notes for note in write(result)])
@@ -62,12 +58,13 @@ def _scaled_coefficients(result: "SarmanovResults", position: int, alpha: float)
     place = dispersion.params.start
     jacobian = np.eye(len(params))[mean.params] * params[place]
     jacobian[:, place] = params[mean.params]
-    products = params[mean.params] * params[place]
-    errors = np.sqrt(np.diag(jacobian @ result._covariance @ jacobian.T).clip(0))
-    centres = products + jacobian @ (result.params_one_step.to_numpy() - params)
-    rows = wald_rows(mean.names, products, errors, centres, alpha)
+
+    def products(at: Floats) -> Floats:
+        return at[mean.params] * at[place]
+
+    uncertainty = result._carry(products(params), jacobian, products)
     title = f"{model.count_names[position]}: coefficients times {dispersion.names[0]}"
-    return wrapped_table(rows, wald_header("product", alpha), title)
+    return wrapped_table(*uncertainty.table(mean.names, "product", alpha), title)
 
 
 def _scaling_notes(result: "SarmanovResults") -> Iterator[str]:
@@ -103,10 +100,7 @@ def _facts(result: "SarmanovResults") -> dict[str, str]:
         facts["Bound binds"] = "yes" if result.at_boundary else "no"
     elif model._pairs:
         facts["Invalid rows"] = f"{result.invalid_rows:,}"
-    sandwich = result._fit.pairwise and result.cov_type == "nonrobust"
-    facts["Covariance type"] = "robust" if sandwich else result.cov_type
-    if result._errors.n_clusters:
-        facts["Clusters"] = f"{result._errors.n_clusters:,}"
+    facts |= result._error_facts()
     facts["Parameters"] = f"{len(result.params):,}"
     fit = {
         "Log-likelihood": result.llf,
@@ -128,14 +122,11 @@ def _coefficients(
     result: "SarmanovResults", block: slice, labels: list[str], title: str, alpha: float
 ) -> Table:
     names = result.params.index[block]
-    header = wald_header("coef", alpha)
-    rows = wald_rows(
-        labels, result.params[names], result.bse[names], result.params_one_step[names], alpha
-    )
+    rows, header = result._uncertainty[block].table(labels, "coef", alpha)
     for name, row in zip(names, rows, strict=True):
         if name in result.held:
             row[2:] = ["held", "", "", "", ""]
-    if result.at_boundary and result.model.kernel != COPULA:
+    if result._uncertainty.shifts.any():
         header.insert(2, "one-step")
         for name, row in zip(names, rows, strict=True):
             row.insert(2, "" if name in result.held else number(result.params_one_step[name]))
@@ -176,9 +167,10 @@ def _kernel_notes(result: "SarmanovResults") -> Iterator[str]:
             yield f"The copula was chosen because the Laplace kernel {reason}: {facts}."
     if result._fit.pairwise:
         yield (
-            "The estimates maximise the pairwise likelihood, so their standard errors are "
-            "sandwich ones. The log-likelihood is the full one at those estimates."
+            "The estimates maximise the pairwise likelihood. The log-likelihood is the full one at "
+            "those estimates."
         )
+    yield from result._error_notes()
 
 
 def _dependence_notes(result: "SarmanovResults") -> Iterator[str]:
@@ -187,11 +179,11 @@ def _dependence_notes(result: "SarmanovResults") -> Iterator[str]:
             "The matrix of latent correlations is on its bound, where it is nearly singular: one "
             "count is close to a function of the others. The correlations' intervals ignore that."
         )
-    elif result.at_boundary:
+    elif result._uncertainty.shifts.any():
         yield (
             "The dependence is on its bound: any more would make some probability negative. The "
-            "usual intervals fail there, so z, p and the intervals are centred on the one-step "
-            "estimate, which ignores the bound, and they are not cut at it. If that lies far "
+            "one-step estimate ignores the bound. Each interval covers the usual ones around both "
+            "estimates, uncut, and p is the larger of their two. If the one-step estimate lies far "
             "beyond the bound, the data are more dependent than this kernel can express; "
             "kernel='gaussian_copula' has the full range."
         )

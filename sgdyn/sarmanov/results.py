@@ -1,39 +1,33 @@
 """Estimates of the joint count model, and what follows from them."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc, comb
-from statsmodels.base.model import LikelihoodModelResults
+from statsmodels.stats.contrast import ContrastResults
 
-from sgdyn._base.checks import require_alpha, require_choice, show
+from sgdyn._base.checks import require_alpha, show
 from sgdyn._base.saving import State
 from sgdyn._base.summary import Summary
-from sgdyn._base.types import Flags, Floats
+from sgdyn._base.types import Flags, Floats, Seed
 from sgdyn.counts.bracket import pair_matrix
 from sgdyn.counts.choice import residual_correlations
 from sgdyn.counts.dependence import measure_dependence, score_statistic
-from sgdyn.counts.dispersion import dispersion_score_statistic, poisson_loglike
 from sgdyn.counts.estimate import Estimate, null_loglike
 from sgdyn.counts.inference import one_step
 from sgdyn.counts.likelihood import Likelihood
+from sgdyn.sarmanov import hypotheses
 from sgdyn.sarmanov.covariance import Covariance
 from sgdyn.sarmanov.prediction import Predictions
 from sgdyn.sarmanov.report import summarize
+from sgdyn.sarmanov.uncertainty import SpanningContrast, Uncertainty, weakest_wald_test
 
 if TYPE_CHECKING:
+    from sgdyn.sarmanov.bootstrap import SarmanovBootstrap
     from sgdyn.sarmanov.model import SarmanovCount
-
-
-class ChiSquareTest(NamedTuple):
-    """A test statistic, its p-value and its degrees of freedom."""
-
-    statistic: float
-    pvalue: float
-    df: int
 
 
 @dataclass(frozen=True)
@@ -64,8 +58,8 @@ class SarmanovResults(Predictions, kind="sarmanov"):
     params : Series
         The maximum likelihood estimates, valid in every row unless fitted with constrain=False.
     params_one_step : Series
-        The estimates plus one Newton step that ignores validity. Intervals and Wald tests are
-        centred here, so that they hold on a boundary. Equal to `params` if no bound binds.
+        The estimates plus one Newton step that ignores validity. Intervals and Wald tests span
+        this and `params`, so that they hold on a boundary. Equal to `params` if no bound binds.
     held : list of str
         Parameters that stopped at a limit or that the data cannot move. They have no standard
         error, and the others' treat them as known.
@@ -80,6 +74,7 @@ class SarmanovResults(Predictions, kind="sarmanov"):
 
     # Computed from the rows when first asked for, and kept when those are removed.
     _LASTING = ("llf", "llnull", "_dependence", "_score_statistic", "_residual_correlation")
+    _correlation_uncertainty: Uncertainty | None = None
 
     def __init__(self, model: "SarmanovCount", fit: _Fit, errors: Covariance) -> None:
         super().__init__(model, fit.params)
@@ -106,7 +101,8 @@ class SarmanovResults(Predictions, kind="sarmanov"):
         params = coordinates.to_natural(solution.x)
         jacobian = coordinates.natural_jacobian(solution.x)
         variance = errors.score_variance(model, likelihood, solution.x)
-        step, covariance = one_step(likelihood, fit, variance)
+        gain, covariance = one_step(likelihood, fit, variance)
+        step = gain @ solution.point.gradient if solution.binding else np.zeros(len(params))
         independent = np.append(fit.independent.x, np.zeros(len(likelihood.pairs)))
         record = _Fit(
             params=params,
@@ -151,8 +147,13 @@ class SarmanovResults(Predictions, kind="sarmanov"):
         return 1 - self.llf / self.llnull
 
     @cached_property
+    def _uncertainty(self) -> Uncertainty:
+        fit = self._fit
+        return Uncertainty(fit.params, fit.one_step - fit.params, fit.covariance)
+
+    @cached_property
     def _covariance(self) -> Floats:
-        return self._fit.covariance
+        return self._uncertainty.covariance
 
     @property
     def bse(self) -> pd.Series:
@@ -161,18 +162,40 @@ class SarmanovResults(Predictions, kind="sarmanov"):
 
     @property
     def tvalues(self) -> pd.Series:
-        """`params_one_step` over the standard errors."""
-        return self.params_one_step / self.bse
+        """Estimates over standard errors; on a bound, the lesser ratio of the two estimates."""
+        return pd.Series(self._uncertainty.ratios, self.params.index).mask(self._fit.held)
+
+    @property
+    def pvalues(self) -> pd.Series:
+        """Two-sided p-values, which agree with `conf_int`."""
+        return pd.Series(self._uncertainty.pvalues, self.params.index).mask(self._fit.held)
 
     def _limits(self, alpha: float) -> tuple[Floats, Floats]:
-        low, high = super()._limits(alpha)
-        step = self._fit.one_step - self._fit.params
-        return low + step, high + step
+        return self._uncertainty.limits(alpha)
 
-    def _on_arrays(self) -> LikelihoodModelResults:
-        plain = super()._on_arrays()
-        plain.params = self._fit.one_step
-        return plain
+    def t_test(self, r_matrix: Any, *args: Any, **kwargs: Any) -> ContrastResults:
+        """Test linear hypotheses one by one, as in statsmodels, under any printed name."""
+        test_at = self._test_along_step("t_test", r_matrix, args, kwargs)
+        stepped = self._uncertainty.shifts.any()
+        return SpanningContrast(test_at(0), test_at(1)) if stepped else test_at(0)
+
+    def wald_test(self, r_matrix: Any, *args: Any, **kwargs: Any) -> ContrastResults:
+        """Test linear hypotheses jointly, as in statsmodels, under any printed name."""
+        test_at = self._test_along_step("wald_test", r_matrix, args, kwargs)
+        return weakest_wald_test(test_at) if self._uncertainty.shifts.any() else test_at(0)
+
+    def _test_along_step(
+        self, name: str, hypotheses: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[float], ContrastResults]:
+        """Return statsmodels' test as a function of the share of the unconstrained step taken."""
+        restrictions = self._restrictions(hypotheses)
+
+        def test_at(share: float) -> ContrastResults:
+            plain = self._on_arrays()
+            plain.params = plain.params + share * self._uncertainty.shifts
+            return getattr(plain, name)(restrictions, *args, **kwargs)
+
+        return test_at
 
     def _restrictions(self, hypotheses: Any) -> Any:
         restrictions = super()._restrictions(hypotheses)
@@ -221,88 +244,12 @@ class SarmanovResults(Predictions, kind="sarmanov"):
         """The number of rows in which some combination of counts has a negative probability."""
         return self._dependence["invalid_rows"]
 
-    def test_independence(self, method: str | None = None) -> ChiSquareTest:
-        """Test that the counts are independent, given the regressors.
-
-        Parameters
-        ----------
-        method : {"lr", "score", "wald"}, optional
-            The likelihood ratio, the score test at the independent fit, or the Wald test. A bound
-            that binds lowers the likelihood ratio, but not the others. The default is "lr", or
-            after robust or clustered errors "wald", which alone uses them and leaves out held
-            pairs. After a pairwise fit "lr" is twice the sum of the pairs' gains.
-
-        Returns
-        -------
-        ChiSquareTest
-            ``statistic``, ``pvalue`` and ``df``.
-        """
-        method = self._default_test if method is None else method
-        require_choice("method", method, ("lr", "score", "wald"))
-        df = len(self.model._pairs)
-        if not df:
-            raise ValueError(
-                "The test needs two or more counts, and a kernel such as kernel='laplace'."
-            )
-        if method == "wald":
-            places = np.arange(len(self.params))[self.model._blocks[-1]]
-            places = places[~self._fit.held[places]]
-            values, block = self._fit.one_step[places], self._covariance[np.ix_(places, places)]
-            statistic, df = _wald_statistic(values, block), len(places)
-        elif method == "score":
-            statistic = self._score_statistic
-        else:
-            share = len(self.model.count_names) - 1 if self._fit.pairwise else 1
-            statistic = max(2 * share * (self._fit.objective - self._fit.independent_llf), 0.0)
-        return ChiSquareTest(statistic, float(chdtrc(df, statistic)), df)
+    test_independence = hypotheses.test_independence
+    test_dispersion = hypotheses.test_dispersion
 
     @property
     def _default_test(self) -> str:
         return "lr" if self.cov_type == "nonrobust" else "wald"
-
-    def test_dispersion(self, count: str | None = None) -> ChiSquareTest:
-        """Test that counts are equidispersed: that their family is no better than the Poisson.
-
-        This is the likelihood ratio against a refit, allowing for `alpha` being on its limit at 0.
-        Where that has no known distribution (robust or clustered errors, a pairwise fit, a formula
-        for `alpha`) it is the score test for one dispersion a count, with a sandwich variance.
-
-        Parameters
-        ----------
-        count : str, optional
-            By default, all the counts that have a dispersion.
-
-        Returns
-        -------
-        ChiSquareTest
-            ``statistic``, ``pvalue`` and ``df``.
-        """
-        model, likelihood = self.model, self._likelihood()
-        if count is not None:
-            require_choice("count", count, model.count_names)
-        tested = {
-            position: own
-            for position, own in enumerate(model._specifications)
-            if own.family.dispersion_names and count in (None, model.count_names[position])
-        }
-        if not tested:
-            raise ValueError("A Poisson count has no dispersion to test. Fit another family.")
-        one_sided = [own for own in tested.values() if not own.family.poisson_dispersion]
-        if (
-            self._default_test != "lr"
-            or self._fit.pairwise
-            or any(own.varying for own in one_sided)
-        ):
-            clusters = self._errors.clusters(model)
-            statistic = dispersion_score_statistic(likelihood, list(tested), clusters)
-            return ChiSquareTest(statistic, float(chdtrc(len(tested), statistic)), len(tested))
-        gain = self.llf - poisson_loglike(likelihood, list(tested), self._fit.constrain)
-        statistic = 0.0 if gain < 1e-8 else 2 * gain
-        df = sum(len(model._predictor_blocks(position)[1].names) for position in tested)
-        # Each alpha stays at 0 half the time, and then takes no degree of freedom.
-        stuck = np.arange(len(one_sided) + 1)
-        tails = np.where(stuck < df, chdtrc(df - stuck, statistic), statistic == 0)
-        return ChiSquareTest(statistic, float(comb(stuck[-1], stuck) @ tails / 2 ** stuck[-1]), df)
 
     @cached_property
     def _score_statistic(self) -> float:
@@ -329,6 +276,66 @@ class SarmanovResults(Predictions, kind="sarmanov"):
         require_alpha(alpha)
         return summarize(self, title, alpha)
 
+    def bootstrap(
+        self,
+        nrep: int = 999,
+        method: str | None = None,
+        *,
+        k_steps: int | None = None,
+        m: int | str | None = None,
+        groups: Any = None,
+        interval: str = "symmetric",
+        one_step: bool = True,
+        rng: Seed = None,
+        n_jobs: int = -1,
+        disp: bool | None = None,
+    ) -> "SarmanovBootstrap":
+        """Return this fit with standard errors, intervals and p-values from resamples.
+
+        Parameters
+        ----------
+        nrep : int, default 999
+        method : {"pairs", "rescaled", "subsample", "parametric"}, optional
+            Draw all the rows with replacement, which is the default; `m` of them with replacement;
+            `m` without; or new counts from the fitted model.
+        k_steps : int, optional
+            Take this many constrained Newton steps from the estimate, in place of a full refit.
+        m : int or "auto", optional
+            The rows or clusters in a resample. By default their number to the power 3/4, raised
+            for many parameters or a rare category, but at most half. "auto" chooses from the data.
+        groups : str, Series or array_like, optional
+            Resample these clusters in place of rows. By default those of the fit, if it had any.
+        interval : {"symmetric", "equal_tailed", "percentile"}, default "symmetric"
+        one_step : bool, default True
+            End each resample with a Newton step that ignores the bound, which makes every method
+            hold near it. False resamples the constrained estimate itself.
+        rng : int or Generator, optional
+        n_jobs : int, default -1
+            Workers, -1 for one a core. The result does not depend on it.
+        disp : bool, optional
+            Show a progress bar. By default it appears after two seconds.
+
+        Returns
+        -------
+        SarmanovBootstrap
+            A result of the same kind, which also has ``draws`` and counts the ``failures``.
+        """
+        # That module imports this one.
+        from sgdyn.sarmanov.bootstrap import run_bootstrap
+
+        options = nrep, method, k_steps, m, groups, interval, one_step
+        return run_bootstrap(self, *options, rng, n_jobs, disp)
+
+    def _error_facts(self) -> dict[str, str]:
+        sandwich = self._fit.pairwise and self.cov_type == "nonrobust"
+        facts = {"Covariance type": "robust" if sandwich else self.cov_type}
+        clusters = self._errors.n_clusters
+        return facts | ({"Clusters": f"{clusters:,}"} if clusters else {})
+
+    def _error_notes(self) -> Iterator[str]:
+        if self._fit.pairwise:
+            yield "Under the pairwise likelihood the standard errors are sandwich ones."
+
     def _likelihood(self) -> Likelihood:
         self.model._require_data()
         return replace(self.model._likelihood, n_jobs=self._fit.n_jobs)
@@ -337,13 +344,15 @@ class SarmanovResults(Predictions, kind="sarmanov"):
         super()._drop_data()
         self._errors = replace(self._errors, codes=None)
 
+    def _computed(self) -> State:
+        return {name: vars(self)[name] for name in self._LASTING if name in vars(self)}
+
     def _state(self) -> State:
-        computed = {name: vars(self)[name] for name in self._LASTING if name in vars(self)}
         return {
             "model": self.model._state(),
             "fit": vars(self._fit),
             "errors": vars(self._errors),
-            "computed": computed,
+            "computed": self._computed(),
         }
 
     @classmethod
@@ -355,11 +364,3 @@ class SarmanovResults(Predictions, kind="sarmanov"):
         result = cls(model, _Fit(**state["fit"]), Covariance(**state["errors"]))
         result.__dict__.update(state["computed"])
         return result
-
-
-def _wald_statistic(values: Floats, covariance: Floats) -> float:
-    if not (len(values) and np.isfinite(covariance).all()):
-        return np.nan
-    sizes = np.sqrt(np.diag(covariance))
-    scores = values / sizes
-    return float(scores @ np.linalg.lstsq(covariance / np.outer(sizes, sizes), scores)[0])

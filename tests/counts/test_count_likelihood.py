@@ -112,14 +112,16 @@ def test_assembly_matches_einsum(level):
     shared, other = rng.normal(size=(11, 700))[:, 50:651], rng.normal(size=(5, 601))
     designs = [shared, None, other, shared, None, None]
     gradient, hessian = rng.normal(size=(6, 601)), rng.normal(size=(6, 6, 601))
-    total, upper = import_module(f"sgdyn._native.gram_kernels_{level}").assemble(
-        designs, gradient, hessian
+    ends = np.array([3, 300, 601])
+    totals, uppers = import_module(f"sgdyn._native.gram_kernels_{level}").assemble(
+        designs, gradient, hessian, ends
     )
     blocks = [np.ones((1, 601)) if design is None else design for design in designs]
     columns, owner = np.vstack(blocks), np.repeat(range(6), [len(block) for block in blocks])
-    assert_allclose(total, (columns * gradient[owner]).sum(axis=1), atol=1e-11)
-    expected = np.einsum("ai,bi,abi->ab", columns, columns, hessian[np.ix_(owner, owner)])
-    assert_allclose(np.triu(upper), np.triu(expected), atol=1e-11)
+    products = np.einsum("ai,bi,abi->abi", columns, columns, hessian[np.ix_(owner, owner)])
+    for total, upper, rows in zip(totals, uppers, np.split(range(601), ends[:-1]), strict=True):
+        assert_allclose(total, (columns * gradient[owner])[:, rows].sum(axis=1), atol=1e-11)
+        assert_allclose(np.triu(upper), np.triu(products[..., rows].sum(axis=2)), atol=1e-11)
 
 
 def test_real_weights_equal_repeated_rows():

@@ -20,7 +20,6 @@ cdef struct Panel:
 cdef struct Job:
     Series series
     const double* index
-    const double* theta
     double* out
     Py_ssize_t n_rows
     int n_outputs
@@ -90,11 +89,7 @@ cdef void sum_each(Job* job, const Py_ssize_t* rows, Py_ssize_t n) noexcept nogi
     cdef Py_ssize_t i
     cdef int output
     for i in range(n):
-        if (
-            i == 0 or job.index[rows[i]] != job.index[rows[i - 1]]
-            or job.theta[rows[i]] != job.series.theta
-        ):
-            job.series.theta = job.theta[rows[i]]
+        if i == 0 or job.index[rows[i]] != job.index[rows[i - 1]]:
             sum_series(&job.series, job.index[rows[i]], values)
         for output in range(job.n_outputs):
             job.out[output * job.n_rows + rows[i]] = values[output]
@@ -103,12 +98,16 @@ cdef void sum_each(Job* job, const Py_ssize_t* rows, Py_ssize_t n) noexcept nogi
 cdef void serve_rows(Job* job, Py_ssize_t* rows, Py_ssize_t n, int depth) noexcept nogil:
     """Fill in the listed rows, whose order changes."""
     cdef double low = job.index[rows[0]], high = low
-    cdef Py_ssize_t i, row, below = 0
+    cdef Py_ssize_t i, row, below = 0, changes = 0
     cdef Panel panel
-    for i in range(n):
+    for i in range(1, n):
         low, high = min(low, job.index[rows[i]]), max(high, job.index[rows[i]])
+        changes += job.index[rows[i]] != job.index[rows[i - 1]]
     panel.center, panel.radius = 0.5 * (low + high), 0.5 * (high - low)
-    if n <= 2 * DEGREES or depth == 40 or not low < panel.center < high or panel.radius < 1e-100:
+    if (
+        changes < 2 * DEGREES or depth == 40 or not low < panel.center < high
+        or panel.radius < 1e-100
+    ):
         sum_each(job, rows, n)
     elif fit_panel(job, &panel):
         for i in range((n + BLOCK - 1) // BLOCK):
@@ -135,17 +134,13 @@ def series_cumulants(const double[::1] index, const double[::1] theta, int form,
     cdef Py_ssize_t[::1] rows = np.arange(index.shape[0], dtype=np.intp)
     cdef Job job
     job.index, job.out, job.n_rows, job.n_outputs = &index[0], &out[0, 0], len(rows), n_outputs
-    job.theta = &theta[0]
-    cdef bint shared = True
-    cdef Py_ssize_t i
-    if job.n_rows:
-        with nogil:
-            for i in range(job.n_rows):
-                shared &= theta[i] == theta[0]
-            start_series(&job.series, form)
-            job.series.theta = theta[0]
-            if shared:
-                serve_rows(&job, &rows[0], job.n_rows, 0)
-            else:
-                sum_each(&job, &rows[0], job.n_rows)
+    cdef Py_ssize_t i, start = 0
+    with nogil:
+        start_series(&job.series, form)
+        # Each run of rows with one theta is served together.
+        for i in range(1, job.n_rows + 1):
+            if i == job.n_rows or theta[i] != theta[start]:
+                job.series.theta = theta[start]
+                serve_rows(&job, &rows[start], i - start, 0)
+                start = i
     return result

@@ -95,7 +95,7 @@ cdef void serve_rectangles(
 
 
 def rectangle_jets(
-    const double[:, :] lower, const double[:, :] upper, double rho, bint derivatives
+    const double[:, :] lower, const double[:, :] upper, const double[:] rho, bint derivatives
 ):
     """Return the rows of a jet of the log probabilities, in the four ends and rho."""
     cdef Py_ssize_t start = 0, n = lower.shape[1]
@@ -103,14 +103,15 @@ def rectangle_jets(
     cdef double[:, ::1] out = result
     cdef Rectangles block
     cdef int i, k
-    block.rho = rho
     with nogil:
         while start < n:
-            block.n = <int>min(n - start, ROWS)
+            block.rho, block.n = rho[start], 1
+            while block.n < min(n - start, ROWS) and rho[start + block.n] == block.rho:
+                block.n += 1
             for k in range(2):
                 for i in range(block.n):
                     block.ends[2 * k][i] = clamp(lower[k, start + i], -FAR, FAR)
                     block.ends[2 * k + 1][i] = clamp(upper[k, start + i], -FAR, FAR)
             serve_rectangles(&block, &out[0, start], n, derivatives)
-            start += ROWS
+            start += block.n
     return result
