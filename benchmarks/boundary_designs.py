@@ -64,5 +64,8 @@ class Design:
     def _law(self):
         return self._model._law(self.params, self._model._rows)
 
-    def fit(self, rng, kernel="laplace"):
-        return sgdyn.SarmanovCount(self._law.sample(rng).T, self.exog, kernel=kernel).fit(n_jobs=1)
+    def draw(self, rng):
+        return self._law.sample(rng).T
+
+    def fit(self, counts, kernel="laplace"):
+        return sgdyn.SarmanovCount(counts, self.exog, kernel=kernel).fit(n_jobs=1)

@@ -1,6 +1,6 @@
 """Monte Carlo study of the count model's intervals inside, near and on the bound.
 
-    python benchmarks/boundary_study.py FOLDER [--replications 400] [--jobs -1] [--part bootstrap]
+    python benchmarks/boundary_study.py FOLDER [--replications 1000] [--jobs -1] [--part bootstrap]
 
 Each finished block of replications is kept in FOLDER, so a run that was stopped goes on from there.
 It prints the tables of docs/boundary.md, and writes every combination to FOLDER/*.csv.
@@ -38,12 +38,11 @@ SUMMARY_CELLS = [
     for place in places
     for rows in SIZES
 ]
-SUMMARY_FACTOR = 5  # a fit is cheap, so that part has more replications
 
 
 def replicate_bootstrap(design, rng):
     """Yield one record for each kind of interval, with every k read off one Newton path."""
-    result = design.fit(rng)
+    result = design.fit(design.draw(rng))
     resampler = Resampler(result, None)
     truth = np.append(design.params, design.correlation)
     for method in METHODS:
@@ -70,10 +69,8 @@ def replicate_bootstrap(design, rng):
 
 def replicate_summary(design, rng):
     """Yield one record of the default intervals, and of Wald's around either estimate."""
-    state = rng.bit_generator.state
-    result, truth = design.fit(rng), design.params
-    rng.bit_generator.state = state
-    chosen = design.fit(rng, "auto")
+    counts, truth = design.draw(rng), design.params
+    result, chosen = design.fit(counts), design.fit(counts, "auto")
 
     def covers(fit):
         low, high = fit.conf_int().to_numpy().T
@@ -178,18 +175,16 @@ def report_bootstrap(records, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--replications", type=int, default=400)
+    parser.add_argument("--replications", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=-1)
     parser.add_argument("--part", choices=["summary", "bootstrap"], help="run this part alone")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    shared = options.folder, options.jobs
+    shared = options.replications, options.folder, options.jobs
     if options.part != "bootstrap":
-        replications = SUMMARY_FACTOR * options.replications
-        report_summary(collect(replicate_summary, SUMMARY_CELLS, replications, *shared), shared[0])
+        report_summary(collect(replicate_summary, SUMMARY_CELLS, *shared), options.folder)
     if options.part != "summary":
-        records = collect(replicate_bootstrap, BOOTSTRAP_CELLS, options.replications, *shared)
-        report_bootstrap(records, options.folder)
+        report_bootstrap(collect(replicate_bootstrap, BOOTSTRAP_CELLS, *shared), options.folder)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ FITS = {
     "groups-ml": lambda: groups().fit().rename_groups(["a b", "c"]),
     "groups-gibbs": lambda: groups().fit_gibbs(100),
     "counts": lambda: sgdyn.SarmanovCount.from_formula("incumbent + entrant ~ era", MARKETS).fit(),
+    "counts-bootstrap": lambda: FITS["counts"]().bootstrap(20),
 }
 
 

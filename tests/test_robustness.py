@@ -186,7 +186,6 @@ def test_a_predictor_that_overflows_gives_a_number_or_a_refusal(family):
             assert result.model.fit(params).llf <= result.llf + 1e-6
 
 
-@pytest.mark.xfail(reason="a mean that overflows gives NaN in the families that are summed")
 def test_a_likelihood_that_overflows_is_not_nan():
     for family in FAMILIES:
         model = sgdyn.SarmanovCount.from_formula("entrant ~ year92", MARKETS, family=family)

@@ -1,5 +1,6 @@
 """Constrained maximum likelihood: the margins one by one, and then everything together."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from sgdyn.counts.bracket import pair_matrix
 from sgdyn.counts.copula import LARGEST_CORRELATION, CopulaLikelihood
 from sgdyn.counts.dependence import Probe, latent_products, probe_independence
 from sgdyn.counts.likelihood import Likelihood, Point
-from sgdyn.counts.margins import NoOptimum, fit_margin, margin_limits
+from sgdyn.counts.margins import NoOptimum, fit_margin, is_plausible, margin_limits
 from sgdyn.counts.optimize import Newton, Solution
 
 # A pair is held at zero if its bound is nearer than this, in standard errors or as a correlation,
@@ -80,9 +81,11 @@ def estimate(
             widths = np.where(constrain, probe.ranges[:, 1] - probe.ranges[:, 0], np.inf)
         limits = np.hstack([limits, pair_limits])
         starts = [np.append(solution.x, omega * share) for share in (1.0, 0.0)]
+        points: Iterator[Point] = map(likelihood.evaluate, starts)
         if start is not None and (limits[0] < limits[1]).all():
-            starts.insert(0, np.clip(start, *limits))
-        for point in map(likelihood.evaluate, starts):
+            given = likelihood.evaluate(np.clip(start, *limits))
+            points = iter([given]) if is_plausible(given, likelihood) else points
+        for point in points:
             if point.is_finite:
                 break
         else:

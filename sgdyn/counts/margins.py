@@ -28,6 +28,7 @@ _INFINITE_VARIANCE = 1e12
 _PERFECT_LOGLIKE = -1e-3  # a dispersion at its cap can stop the steps just short of a perfect fit
 _NO_INFLATION = -30.0  # the log odds of an extra zero, where the data want none
 _LEAST_GAIN = 1e-6
+_WILD_LOSS = 100.0  # of log-likelihood, for each event that was counted
 _WILD_LOG_DISPERSION = 4.0
 
 
@@ -208,7 +209,9 @@ def _first_point(likelihood: Likelihood, limits: Floats, start: Floats | None) -
             start = fit_margin(replace(likelihood, sample=pilot), _START_ITERATIONS)[0].x
         except NoOptimum:
             start = None
-    if start is not None and (point := likelihood.evaluate(np.clip(start, *limits))).is_finite:
+    if start is not None and is_plausible(
+        point := likelihood.evaluate(np.clip(start, *limits)), likelihood
+    ):
         return point
     x = _start_poisson(likelihood, refine=bool(family.dispersion_names))
     if not family.dispersion_names:
@@ -217,6 +220,13 @@ def _first_point(likelihood: Likelihood, limits: Floats, start: Floats | None) -
     guess = family.start_dispersion(sample.counts[0], means, sample.weights)
     dispersion = np.clip(guess, *limits[:, -1])
     return likelihood.evaluate(np.append(x * dispersion if family.scaled_index else x, dispersion))
+
+
+def is_plausible(point: Point, likelihood: Likelihood) -> bool:
+    """Tell whether a start is near enough to the data for Newton's method to come back from it."""
+    sample = likelihood.sample
+    size = (1 + sample.counts).sum(axis=0) @ sample.weights
+    return point.is_finite and point.loglike > -_WILD_LOSS * size
 
 
 def _shift(likelihood: Likelihood) -> Floats:

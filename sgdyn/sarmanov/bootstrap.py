@@ -21,6 +21,9 @@ from sgdyn.sarmanov.uncertainty import Uncertainty
 
 _DEFAULT_METHOD = "pairs"
 _MOST_STEPS = 100
+_MOST_RESAMPLES = 1_000_000
+_MOST_VALUES = 50_000_000
+_MOST_ROWS = {"parametric": 50_000_000, "subsample": 999_999_999}
 _NAMES = {
     "pairs": "the pairs bootstrap, which draws all {n:,} {units} with replacement",
     "rescaled": "the rescaled bootstrap, which draws {m:,} of the {n:,} {units} with replacement",
@@ -87,6 +90,7 @@ def run_bootstrap(
     method = _DEFAULT_METHOD if method is None else method
     require_choice("method", method, METHODS)
     require_choice("interval", interval, INTERVALS)
+    nrep = require_integer("nrep", nrep, 2, min(_MOST_RESAMPLES, _MOST_VALUES // model.nparams))
     if k_steps is not None:
         k_steps = require_integer("k_steps", k_steps, 1, _MOST_STEPS)
     if m is not None and method in ("pairs", "parametric"):
@@ -97,6 +101,11 @@ def run_bootstrap(
         raise ValueError(
             "The parametric bootstrap draws independent rows, so it cannot respect clusters. "
             "Choose another method, or fit without clusters."
+        )
+    if model.nobs > _MOST_ROWS.get(method, np.inf):
+        raise ValueError(
+            f"method={method!r} takes at most {_MOST_ROWS[method]:,} rows, weights included; the "
+            f"model has {model.nobs:,}. Use method='pairs'."
         )
     if not result.converged:
         raise ValueError("The fit did not converge, so there is no estimate to resample around.")
@@ -156,8 +165,8 @@ class SarmanovBootstrap(SarmanovResults, kind="sarmanov-bootstrap"):
         return self._record.resamples.n_failed
 
     @property
-    def draws(self) -> pd.DataFrame:
-        """Each resample's constrained estimates, not rescaled."""
+    def resamples(self) -> pd.DataFrame:
+        """Each usable resample's constrained estimates, not rescaled."""
         values = self._record.resamples.values[:, 0, : len(self.params)]
         return pd.DataFrame(values, columns=self.params.index, copy=True)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from sgdyn._base.checks import require_choice, show
+from sgdyn._base.checks import align, refuse_respellings, require_choice, show
 from sgdyn._base.types import Floats, Integers
 from sgdyn.counts.inference import score_variance
 from sgdyn.counts.likelihood import Likelihood
@@ -51,6 +51,7 @@ class Covariance:
         if (codes < 0).any():
             row = model._rows.labels[np.argmax(codes < 0)]
             raise ValueError(f"Row {show(row)} has no cluster. Give it one, or drop the row.")
+        refuse_respellings(labels, "groups", "number the clusters")
         if len(labels) < 2:
             raise ValueError("Clustered standard errors need at least two clusters; got one.")
         if len(labels) <= model.nparams:
@@ -94,19 +95,4 @@ def _groups_of_rows(model: "SarmanovCount", groups: Any) -> pd.Series:
         groups = model._frame[groups]
     if isinstance(groups, pd.DataFrame) and groups.shape[1] == 1:
         groups = groups.iloc[:, 0]
-    if np.ndim(groups) != 1:
-        raise ValueError(f"groups must hold one label a row; got shape {np.shape(groups)}.")
-    if isinstance(groups, pd.Series) and model._indexed and not groups.index.equals(rows.index):
-        if groups.index.equals(rows.labels):
-            return groups
-        if not groups.index.is_unique:
-            raise ValueError(
-                "The groups' index has repeated labels and differs from the data's, so the rows "
-                "cannot be matched. Take both from one frame."
-            )
-        return groups.reindex(rows.labels)
-    if len(groups) not in (len(rows.index), len(rows)):
-        raise ValueError(
-            f"groups needs a label for each of {len(rows.index):,} rows; got {len(groups):,}."
-        )
-    return pd.Series(groups)[rows.used] if len(groups) > len(rows) else pd.Series(groups)
+    return align(groups, rows.index, "cluster variable", model._indexed, rows.used)

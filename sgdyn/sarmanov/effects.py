@@ -104,6 +104,9 @@ class MarginalEffects:
             tables.append(wrapped_table(*cells, f"Effects on {count}, {_PLACES[options['at']]}"))
         return Summary(tables, self._notes)
 
+    def _repr_html_(self) -> str:
+        return self.summary().as_html() if self._known else self.margeff._repr_html_()
+
     def __repr__(self) -> str:
         return repr(self.summary() if self._known else self.margeff)
 
@@ -215,7 +218,8 @@ class _Place:
         self, params: Floats, changes: list[list[Slope | Jump]], gradients: bool = False
     ) -> tuple[Floats, Floats]:
         """Return the effects of each count's changes, and their Jacobian if it is asked for."""
-        effects, jacobian = [], np.zeros((sum(map(len, changes)), len(params)))
+        effects: list[Floats] = []
+        jacobian = np.zeros((sum(map(len, changes)), len(params)))
         for position, own in enumerate(changes):
             jet = self._jet(params, position, {})
             for change in own:

@@ -94,7 +94,7 @@ class JointDistribution(_ByInputRow):
         """Return the covariance matrices, shape (rows, counts, counts)."""
         return self._masked(self._law.covariance()).T
 
-    def rvs(self, random_state: Seed = None) -> Floats:
+    def rvs(self, *, random_state: Seed = None) -> Floats:
         """Draw the counts once in each row, shape (rows, counts)."""
         return self._masked(self._law.sample(np.random.default_rng(random_state))).T
 

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from sgdyn._base.checks import align, refuse_cells, show, to_floats
-from sgdyn._base.checks import require_frame as require_frame
 from sgdyn._base.formulas import Context, Terms, columns_used
 from sgdyn._base.types import Flags, Floats
 

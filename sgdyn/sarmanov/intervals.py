@@ -102,5 +102,8 @@ class Prediction:
             tables |= {f"obs_ci_{side}": self._quantiles(level) for side, level in levels.items()}
         return self._side_by_side(tables)
 
+    def _repr_html_(self) -> str:
+        return self.summary_frame()._repr_html_()
+
     def __repr__(self) -> str:
         return repr(self.summary_frame())

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from sgdyn._base.checks import show, to_floats
+from sgdyn._base.checks import require_frame, show, to_floats
 from sgdyn._base.formulas import Context, Terms, complete_rows
 from sgdyn._base.saving import State
 from sgdyn._base.types import Floats
@@ -65,7 +65,7 @@ class Layout:
     ) -> Rows:
         """Read new rows; `given` holds the caller's "offset" and "exposure"."""
         if self.terms and transform:
-            rows = self._evaluate(inputs.require_frame(exog), given, context, counts)
+            rows = self._evaluate(require_frame(exog), given, context, counts)
         else:
             rows = self._match(exog, given, counts)
         if counts:

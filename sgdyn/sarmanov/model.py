@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from sgdyn._base.checks import require_integer
+from sgdyn._base.checks import require_frame, require_integer
 from sgdyn._base.formulas import caller_context, columns_used
 from sgdyn._base.parallel import single_threaded_blas
 from sgdyn._base.saving import State
@@ -158,11 +158,12 @@ class SarmanovCount(Structure):
         -------
         SarmanovCount
         """
+        data = require_frame(data)
         others = {"dispersion": dispersion_formula, "inflation": inflation_formula}
         vectors = Vectors(offset, exposure, freq_weights)
         layout, rows, n_dropped = from_formulas(formula, data, others, vectors, caller_context())
         model = cls.__new__(cls)
-        model._frame = pd.DataFrame(data).copy(deep=False)
+        model._frame = data.copy(deep=False)
         refuse_circular_counts(layout, model._frame)
         model._build(layout, rows, n_dropped, family, zero_truncated, kernel, dependence)
         return model
@@ -290,7 +291,8 @@ class SarmanovCount(Structure):
         """Return the log-likelihood of each row used, times its frequency weight."""
         x = self._working(params)
         logs = replace(self._likelihood, n_jobs=-1).full_row_loglikes(x)
-        return logs[self._positions] * self._rows.weights
+        # A mean that overflows leaves the observed count no probability.
+        return np.where(np.isnan(logs), -np.inf, logs)[self._positions] * self._rows.weights
 
     def score(self, params: Any) -> Floats:
         """Return the gradient of the log-likelihood, the pairwise one where that is fitted."""

@@ -67,6 +67,8 @@ class Question:
             for name in values:
                 require_choice("a key of y_values", name, [self.names[k] for k in self.unknown])
             values = values.get(self.names[position])
+        if isinstance(values, range):
+            _refuse_size(len(values))
         if values is not None:
             return pd.unique(_whole(np.ravel(values), "y_values"))
         if self.largest is None:
@@ -91,7 +93,7 @@ class Question:
     def _joint(self, law: JointLaw) -> tuple[Floats, pd.Index]:
         chosen = self._chosen()
         names = [self.names[position] for position in chosen]
-        listed = not isinstance(self.y_values, Mapping) and np.ndim(self.y_values) == 2
+        listed = not isinstance(self.y_values, Mapping | range) and np.ndim(self.y_values) == 2
         if listed or isinstance(self.y_values, tuple):
             cells = _whole(np.atleast_2d(self.y_values), "y_values")
             if cells.shape[1] != len(chosen):

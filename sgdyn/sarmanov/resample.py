@@ -157,7 +157,7 @@ class Resampler:
             values.append(
                 [constrained, constrained + (refits.one_step - refits.x) @ self._slopes.T]
             )
-        stacked = np.moveaxis(values, 2, 0)
+        stacked = np.moveaxis(np.array(values), 2, 0)
         failures[~np.isfinite(stacked).all(axis=(1, 2, 3)) & (failures == "")] = "a mean overflowed"
         return [failure or own for failure, own in zip(failures, stacked, strict=True)]
 

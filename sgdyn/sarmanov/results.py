@@ -286,7 +286,7 @@ class SarmanovResults(Predictions, kind="sarmanov"):
         groups: Any = None,
         interval: str = "symmetric",
         one_step: bool = True,
-        rng: Seed = None,
+        rng: Seed = 0,
         n_jobs: int = -1,
         disp: bool | None = None,
     ) -> "SarmanovBootstrap":
@@ -309,7 +309,7 @@ class SarmanovResults(Predictions, kind="sarmanov"):
         one_step : bool, default True
             End each resample with a Newton step that ignores the bound, which makes every method
             hold near it. False resamples the constrained estimate itself.
-        rng : int or Generator, optional
+        rng : int or Generator, default 0
         n_jobs : int, default -1
             Workers, -1 for one a core. The result does not depend on it.
         disp : bool, optional
@@ -318,7 +318,7 @@ class SarmanovResults(Predictions, kind="sarmanov"):
         Returns
         -------
         SarmanovBootstrap
-            A result of the same kind, which also has ``draws`` and counts the ``failures``.
+            A result of the same kind, which also has the ``resamples`` and counts the ``failures``.
         """
         # That module imports this one.
         from sgdyn.sarmanov.bootstrap import run_bootstrap

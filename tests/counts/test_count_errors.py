@@ -64,7 +64,8 @@ def test_clusters_follow_their_rows(data):
         (clustered("town"), "no column 'town'"),
         (clustered(np.zeros(400)), "at least two clusters"),
         (clustered(np.arange(9)), "each of 400 rows"),
-        (clustered(pd.Series(range(399))), "Row 399 has no cluster"),
+        (clustered(pd.Series(range(399))), "lacks row 399"),
+        (clustered(["", "a", "b", "c"] * 100), "Row 62 has no cluster"),
         ({"constrain": False}, "needs kernel='laplace'"),
     ],
 )
