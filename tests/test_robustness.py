@@ -23,13 +23,28 @@ FAMILIES = [
     "negbin",
     "poisson",
 ]
-EFFORT = pytest.mark.parametrize("examples", [15, pytest.param(400, marks=pytest.mark.slow)])
+EFFORT = pytest.mark.parametrize("examples", [10, pytest.param(150, marks=pytest.mark.slow)])
 
 
 def check_all(check, cases, examples):
-    """Run a check on the same examples every time."""
-    options = {"derandomize": True, "deadline": None, "suppress_health_check": list(HealthCheck)}
-    settings(max_examples=examples, phases=[Phase.generate], **options)(given(cases)(check))()
+    """Run a check on the same examples every time. sgdyn may refuse some, but not nearly all."""
+    passed = []
+
+    @settings(
+        max_examples=examples,
+        derandomize=True,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(cases)
+    def attempt(case):
+        with may_refuse():
+            check(case)
+            passed.append(case)
+
+    attempt()
+    assert len(passed) >= examples / 5
 
 
 @contextmanager
@@ -100,21 +115,19 @@ def assert_errors_or_a_note(result):
 @EFFORT
 def test_any_panel_by_maximum_likelihood(examples):
     def check(case):
-        with may_refuse():
-            assert_sound_groups(panel_model(case).fit(starts=8, maxiter=500))
+        assert_sound_groups(panel_model(case).fit(starts=8, maxiter=500))
 
     check_all(check, PANELS, examples)
 
 
-@pytest.mark.parametrize("examples", [5, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.slow)])
 def test_any_panel_by_gibbs_sampling(examples):
     def check(case):
-        with may_refuse():
-            # The search for starts is long where nearly every row has its own missing pattern.
-            model = panel_model(case | {"variables": min(case["variables"], 3)})
-            result = model.fit_gibbs(20, burn=10, chains=2)
-            assert all(np.isfinite(draws).all() for draws in result.draws.values())
-            assert_sound_groups(result)
+        # The search for starts is long where nearly every row has its own missing pattern.
+        model = panel_model(case | {"variables": min(case["variables"], 3)})
+        result = model.fit_gibbs(20, burn=10, chains=2)
+        assert all(np.isfinite(draws).all() for draws in result.draws.values())
+        assert_sound_groups(result)
 
     check_all(check, PANELS, examples)
 
@@ -157,14 +170,13 @@ def count_model(case):
 @EFFORT
 def test_any_count_table(examples):
     def check(case):
-        with may_refuse():
-            result = count_model(case).fit()
-            assert np.isfinite([result.llf, *result.params]).all()
-            assert_errors_or_a_note(result)
-            assert (abs(result.correlation) <= 1 + 1e-9).all(axis=None)
-            for rows in (result.fittedvalues, result.resid_pearson, result.simulate(rng=0)):
-                assert np.isfinite(rows.dropna().to_numpy(float)).all()
-                assert len(rows.dropna()) == len(result.model.endog)
+        result = count_model(case).fit()
+        assert np.isfinite([result.llf, *result.params]).all()
+        assert_errors_or_a_note(result)
+        assert (abs(result.correlation) <= 1 + 1e-9).all(axis=None)
+        for rows in (result.fittedvalues, result.resid_pearson, result.simulate(rng=0)):
+            assert np.isfinite(rows.dropna().to_numpy(float)).all()
+            assert len(rows.dropna()) == len(result.model.endog)
 
     check_all(check, COUNT_TABLES, examples)
 

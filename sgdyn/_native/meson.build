@@ -25,9 +25,11 @@ if host_machine.cpu_family() == 'x86_64' and cc.get_argument_syntax() == 'gcc'
   levels += {'avx2': ['-mavx2', '-mfma']}
 endif
 
+# A build for the sanitizers also checks every index.
+checked = (get_option('b_sanitize') != 'none').to_string('True', 'False')
 directives = [
   '-I', meson.project_source_root(),
-  '-X', 'boundscheck=False,wraparound=False,initializedcheck=False,cdivision=True',
+  '-X', f'boundscheck=@checked@,initializedcheck=@checked@,wraparound=False,cdivision=True',
 ]
 
 # Each module is built once per vector level, with its own extra C flags.
