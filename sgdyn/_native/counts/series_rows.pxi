@@ -6,10 +6,11 @@ cdef enum:
     BLOCK = 128  # rows whose polynomials stay in the first-level cache together
 
 cdef double INTERPOLATION_TOLERANCE = 5e-14
-# Row k holds the k-th Chebyshev polynomial at the nodes, which are therefore row 1.
-cdef double[:, ::1] CHEBYSHEV = np.cos(
-    np.pi / DEGREES * (np.outer(np.arange(DEGREES), np.arange(DEGREES) + 0.5) % (2 * DEGREES))
-)
+# Column k holds the k-th Chebyshev polynomial at the nodes, which are therefore column 1.
+cdef double[DEGREES][DEGREES] CHEBYSHEV
+CHEBYSHEV[:] = np.cos(
+    np.pi / DEGREES * (np.outer(np.arange(DEGREES) + 0.5, np.arange(DEGREES)) % (2 * DEGREES))
+).tolist()
 
 cdef struct Panel:
     double center
@@ -28,18 +29,24 @@ cdef struct Job:
 cdef bint fit_panel(Job* job, Panel* panel) noexcept nogil:
     """Interpolate the cumulants, and tell whether the log sum, mean and variance are exact."""
     cdef double[DEGREES][N_CUMULANTS] values
-    cdef double total, scale
+    cdef double[DEGREES] sums
+    cdef double index, level, scale
     cdef int j, k, output
     panel.degrees = 4
     for j in range(DEGREES):
-        sum_series(&job.series, panel.center + panel.radius * CHEBYSHEV[1, j], values[j])
+        index = panel.center + panel.radius * CHEBYSHEV[j][1]
+        sum_series(&job.series, index, values[j], job.n_outputs)
     for output in range(job.n_outputs):
+        level = values[DEGREES // 2][output]
         for k in range(DEGREES):
-            total = 0.0
-            for j in range(DEGREES):
-                total += (values[j][output] - values[DEGREES // 2][output]) * CHEBYSHEV[k, j]
-            panel.coefficients[output][k] = total * (2.0 if k else 1.0) / DEGREES
-        panel.coefficients[output][0] += values[DEGREES // 2][output]
+            sums[k] = 0.0
+        for j in range(DEGREES):
+            scale = (values[j][output] - level) * (2.0 / DEGREES)
+            for k in range(DEGREES):
+                sums[k] += scale * CHEBYSHEV[j][k]
+        sums[0] = 0.5 * sums[0] + level
+        for k in range(DEGREES):
+            panel.coefficients[output][k] = sums[k]
         if output in (0, 1, 3):
             scale = values[0][output]
             for j in range(DEGREES):
@@ -90,7 +97,7 @@ cdef void sum_each(Job* job, const Py_ssize_t* rows, Py_ssize_t n) noexcept nogi
     cdef int output
     for i in range(n):
         if i == 0 or job.index[rows[i]] != job.index[rows[i - 1]]:
-            sum_series(&job.series, job.index[rows[i]], values)
+            sum_series(&job.series, job.index[rows[i]], values, job.n_outputs)
         for output in range(job.n_outputs):
             job.out[output * job.n_rows + rows[i]] = values[output]
 

@@ -4,6 +4,8 @@ cdef enum:
     N_CUMULANTS = 13
     LONGEST_WALK = 128  # a longer tail is integrated instead
     MOST_NODES = 1024
+    LANES = 4
+    WALK_STRIDE = 8
     # The sum hands over to the integral by a normal distribution function, which is
     # 0 or 1 to 17 digits outside these counts.
     HANDOVER_START = 3
@@ -18,40 +20,54 @@ cdef struct Nodes:
     double index
     double mu
     int size
-    Term[MOST_NODES] terms
-    double[MOST_NODES] weights  # logarithms, until `summarize` has run
+    # Each has room to pad its last lanes.
+    double[MOST_NODES + LANES] counts
+    double[MOST_NODES + LANES] log_counts
+    double[MOST_NODES + LANES] slopes
+    double[MOST_NODES + LANES] curvatures
+    double[MOST_NODES + LANES] drops  # the deviances
+    double[MOST_NODES + LANES] weights  # logarithms without the drop, until `summarize` has run
 
 
-cdef inline double add_node(
-    Nodes* nodes, Series* series, Term term, double log_width
-) noexcept nogil:
-    """Append a term, and return its deviance."""
-    cdef double drop = deviance(term.count, term.log_count, nodes.index, nodes.mu, series.theta)
-    nodes.terms[nodes.size] = term
-    nodes.weights[nodes.size] = term.base - drop + log_width
-    nodes.size += 1
-    return drop
+cdef inline void add_node(Nodes* nodes, Term term, double log_width) noexcept nogil:
+    cdef int j = nodes.size
+    nodes.counts[j], nodes.log_counts[j] = term.count, term.log_count
+    nodes.slopes[j], nodes.curvatures[j] = term.slope, term.curvature
+    nodes.weights[j], nodes.size = term.base + log_width, j + 1
+
+
+cdef inline double find_drops(Nodes* nodes, int first, double theta) noexcept nogil:
+    """Compute the deviances of the nodes from `first` on, and return the last."""
+    cdef double index = nodes.index, mu = nodes.mu
+    cdef int j
+    for j in range(first, nodes.size):
+        nodes.drops[j] = deviance(nodes.counts[j], nodes.log_counts[j], index, mu, theta)
+    return nodes.drops[nodes.size - 1]
 
 
 cdef inline double deviance_at(const Nodes* nodes, Series* series, double y) noexcept nogil:
-    return deviance(y, log(y), nodes.index, nodes.mu, series.theta)
+    return deviance(y, vlog(y), nodes.index, nodes.mu, series.theta)
+
+
+cdef double add_stride(Nodes* nodes, Series* series, double start, int direction) noexcept nogil:
+    """Add the next few whole counts, and return the deviance of the last."""
+    cdef int k, first = nodes.size
+    for k in range(WALK_STRIDE if direction > 0 else <int>min(start + 1.0, WALK_STRIDE)):
+        add_node(nodes, term_at(series, start + direction * k), 0.0)
+    return find_drops(nodes, first, series.theta)
 
 
 cdef void walk_counts(Nodes* nodes, Series* series) noexcept nogil:
     """Take whole counts outwards from mu."""
-    cdef double start = floor(nodes.mu)
+    cdef double start = floor(nodes.mu), drop = add_stride(nodes, series, start, 1)
     # Measuring from the lesser of mu's neighbours keeps a tiny variance accurate too.
-    cdef double limit = NEGLIGIBLE + max(
-        add_node(nodes, series, term_at(series, start), 0.0),
-        add_node(nodes, series, term_at(series, start + 1.0), 0.0),
-    )
-    cdef int k
-    for k in range(2, 2 * LONGEST_WALK):
-        if add_node(nodes, series, term_at(series, start + k), 0.0) > limit:
-            break
-    for k in range(1, 2 * LONGEST_WALK):
-        if k > start or add_node(nodes, series, term_at(series, start - k), 0.0) > limit:
-            break
+    cdef double limit = NEGLIGIBLE + max(nodes.drops[0], nodes.drops[1])
+    cdef int k = WALK_STRIDE
+    while drop <= limit and k < 2 * LONGEST_WALK:
+        drop, k = add_stride(nodes, series, start + k, 1), k + WALK_STRIDE
+    drop, k = 0.0, 1
+    while drop <= limit and k <= min(start, 2.0 * LONGEST_WALK):
+        drop, k = add_stride(nodes, series, start - k, -1), k + WALK_STRIDE
 
 
 cdef inline double log_share(double y, double side) noexcept nogil:
@@ -73,7 +89,8 @@ cdef void walk_grid(Nodes* nodes, Series* series) noexcept nogil:
     cdef int k, direction
     if nodes.mu < HANDOVER_END or deviance_at(nodes, series, HANDOVER_END) < NEGLIGIBLE:
         for k in range(HANDOVER_END + 1):
-            add_node(nodes, series, term_at(series, k), log_share(k, -1.0))
+            add_node(nodes, term_at(series, k), log_share(k, -1.0))
+        find_drops(nodes, 0, series.theta)
     for direction in range(-1, 2, 2):
         k, drop = min(direction, 0), 0.0
         while drop < NEGLIGIBLE and nodes.size < MOST_NODES:
@@ -81,55 +98,72 @@ cdef void walk_grid(Nodes* nodes, Series* series) noexcept nogil:
             if y < HANDOVER_START:
                 break
             term = compute_term(series, y)
-            drop = add_node(nodes, series, term, log_step + term.log_count + log_share(y, 1.0))
+            add_node(nodes, term, log_step + term.log_count + log_share(y, 1.0))
+            drop = find_drops(nodes, nodes.size - 1, series.theta)
             k += direction
 
 
-cdef void summarize(Nodes* nodes, double* out) noexcept nogil:
+cdef inline double across(const double* lanes) noexcept nogil:
+    return (lanes[0] + lanes[1]) + (lanes[2] + lanes[3])
+
+
+cdef inline double weighted_sum(int n, Input weights, Input values) noexcept nogil:
+    """The compiler may not reorder a sum, so this keeps one for each lane."""
+    cdef double[LANES] sums = [0.0, 0.0, 0.0, 0.0]
+    cdef int j, lane
+    for j in range(n // LANES):
+        for lane in range(LANES):
+            sums[lane] += weights[j * LANES + lane] * values[j * LANES + lane]
+    return across(sums)
+
+
+cdef void summarize(Nodes* nodes, double* out, int n_outputs) noexcept nogil:
     """Write the log of the sum and its derivatives, which are joint cumulants."""
-    cdef int j, top = 0
+    cdef int j, top = 0, n = (nodes.size + LANES - 1) // LANES * LANES
+    cdef double largest = -INFINITY
     for j in range(nodes.size):
-        if nodes.weights[j] > nodes.weights[top]:
-            top = j
-    cdef double largest = nodes.weights[top]
-    for j in range(nodes.size):
-        nodes.weights[j] = vexp(nodes.weights[j] - largest)
+        nodes.weights[j] -= nodes.drops[j]
+        if nodes.weights[j] > largest:
+            top, largest = j, nodes.weights[j]
+    cdef double mode_y = nodes.counts[top], mode_s = nodes.slopes[top]
+    for j in range(nodes.size, n):
+        nodes.weights[j] = -INFINITY
+        nodes.counts[j] = nodes.slopes[j] = nodes.curvatures[j] = 0.0
 
-    # y is the count, s the slope and c the curvature, each taken about its mean.
-    cdef Term mode = nodes.terms[top]
-    cdef double total = 0, mean_y = 0, mean_s = 0, mean_c = 0, w, y, s, c
-    for j in range(nodes.size):
-        w = nodes.weights[j]
-        total += w
-        mean_y += w * (nodes.terms[j].count - mode.count)
-        mean_s += w * (nodes.terms[j].slope - mode.slope)
-        mean_c += w * nodes.terms[j].curvature
-    mean_y, mean_s, mean_c = mean_y / total, mean_s / total, mean_c / total
-
-    cdef double yy = 0, ys = 0, ss = 0, yyy = 0, yys = 0, yss = 0, yyyy = 0, yyys = 0, yyss = 0
-    for j in range(nodes.size):
-        w = nodes.weights[j] / total
-        y = (nodes.terms[j].count - mode.count) - mean_y
-        s = (nodes.terms[j].slope - mode.slope) - mean_s
-        c = nodes.terms[j].curvature - mean_c
-        yy += w * y * y
-        ys += w * y * s
-        ss += w * s * s
-        yyy += w * y * y * y
-        yys += w * y * y * s
-        yss += w * y * (s * s + c)
-        yyyy += w * y * y * y * y
-        yyys += w * y * y * y * s
-        yyss += w * y * y * (s * s + c)
-
-    out[0], out[1], out[2] = largest + log(total), mode.count + mean_y, mode.slope + mean_s
+    # y is the count, s the slope and c the curvature. Each moves to be about its mean.
+    cdef double* w = nodes.weights
+    cdef double* y = nodes.counts
+    cdef double* s = nodes.slopes
+    cdef double* c = nodes.curvatures
+    cdef double* tilted = nodes.drops
+    for j in range(n):
+        w[j], tilted[j] = vexp(w[j] - largest), 1.0
+        y[j], s[j] = y[j] - mode_y, s[j] - mode_s
+    cdef double total = weighted_sum(n, w, tilted), share = 1.0 / total
+    cdef double mean_y = share * weighted_sum(n, w, y), mean_s = share * weighted_sum(n, w, s)
+    cdef double mean_c = share * weighted_sum(n, w, c)
+    for j in range(n):
+        y[j], s[j] = y[j] - mean_y, s[j] - mean_s
+        c[j] = s[j] * s[j] + (c[j] - mean_c)
+        tilted[j] = share * w[j] * y[j]
+    cdef double yy = weighted_sum(n, tilted, y), ys = weighted_sum(n, tilted, s)
+    cdef double ss = share * weighted_sum(n, w, c)
+    out[0], out[1], out[2] = largest + log(total), mode_y + mean_y, mode_s + mean_s
     out[3], out[4], out[5], out[6] = yy, ys, ys, ss + mean_c
-    out[7], out[8], out[9] = yyy, yys, yss
-    out[10], out[11] = yyyy - 3.0 * yy * yy, yyys - 3.0 * yy * ys
-    out[12] = yyss - yy * ss - 2.0 * ys * ys
+    if n_outputs <= 7:
+        return
+    out[9] = weighted_sum(n, tilted, c)
+    for j in range(n):
+        tilted[j] *= y[j]
+    out[7], out[8] = weighted_sum(n, tilted, y), weighted_sum(n, tilted, s)
+    out[12] = weighted_sum(n, tilted, c) - yy * ss - 2.0 * ys * ys
+    for j in range(n):
+        tilted[j] *= y[j]
+    out[10] = weighted_sum(n, tilted, y) - 3.0 * yy * yy
+    out[11] = weighted_sum(n, tilted, s) - 3.0 * yy * ys
 
 
-cdef void sum_series(Series* series, double index, double* out) noexcept nogil:
+cdef void sum_series(Series* series, double index, double* out, int n_outputs) noexcept nogil:
     """Write the cumulants at one index, or NaN where the distribution is out of range."""
     cdef Nodes nodes
     cdef int k
@@ -140,7 +174,7 @@ cdef void sum_series(Series* series, double index, double* out) noexcept nogil:
         else:
             walk_grid(&nodes, series)
     if 0 < nodes.size < MOST_NODES:
-        summarize(&nodes, out)
+        summarize(&nodes, out, n_outputs)
     else:
         for k in range(N_CUMULANTS):
             out[k] = NAN

@@ -26,8 +26,9 @@ cdef struct Series:
     Term[TABULATED] table
     double[TABULATED] table_theta  # the dispersion for which each entry holds
 
-cdef double[TABULATED] WHOLE_PEAKS
+cdef double[TABULATED] WHOLE_PEAKS, WHOLE_LOGS
 WHOLE_PEAKS[:] = [log_peak(whole).value for whole in range(TABULATED)]
+WHOLE_LOGS[:] = [vlog(max(whole, 1)) for whole in range(TABULATED)]
 
 
 cdef Curve negbin_count_term(double y, double alpha) noexcept nogil:
@@ -54,9 +55,18 @@ cdef Curve negbin_count_term(double y, double alpha) noexcept nogil:
     )
 
 
+cdef inline Term peak_term(
+    const Series* series, double y, double log_y, double peak
+) noexcept nogil:
+    """The term of Efron's or Conway's form, which costs nothing once the peak is known."""
+    if series.form == CONWAY_FORM:
+        return Term(y, log_y, series.theta * peak, y - y * log_y + peak, 0.0)
+    return Term(y, log_y, peak, y - y * log_y, 0.0)
+
+
 cdef Term compute_term(const Series* series, double y) noexcept nogil:
     cdef double log_count = vlog(y) if y > 0.0 else 0.0
-    cdef double slope = y - y * log_count, peak
+    cdef double slope = y - y * log_count
     cdef Curve curve
     if series.form == NEGBIN_FORM:
         curve = negbin_count_term(y, series.theta)
@@ -64,10 +74,7 @@ cdef Term compute_term(const Series* series, double y) noexcept nogil:
     if series.form == STIRLING_FORM:
         curve = log_peak(series.theta * y)
         return Term(y, log_count, curve.value, slope + y * curve.slope, y * y * curve.curvature)
-    peak = WHOLE_PEAKS[<int>y] if is_tabulated(y) else log_peak(y).value
-    if series.form == CONWAY_FORM:
-        return Term(y, log_count, series.theta * peak, slope + peak, 0.0)
-    return Term(y, log_count, peak, slope, 0.0)
+    return peak_term(series, y, log_count, log_peak(y).value)
 
 
 cdef inline bint is_tabulated(double y) noexcept nogil:
@@ -84,6 +91,8 @@ cdef void start_series(Series* series, int form) noexcept nogil:
 cdef inline Term term_at(Series* series, double y) noexcept nogil:
     if not is_tabulated(y):
         return compute_term(series, y)
+    if series.form == EFRON_FORM or series.form == CONWAY_FORM:
+        return peak_term(series, y, WHOLE_LOGS[<int>y], WHOLE_PEAKS[<int>y])
     if series.table_theta[<int>y] != series.theta:
         series.table[<int>y], series.table_theta[<int>y] = compute_term(series, y), series.theta
     return series.table[<int>y]
