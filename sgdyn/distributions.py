@@ -6,7 +6,7 @@ import numpy as np
 from scipy.stats import rv_discrete
 
 from sgdyn._base.types import Floats
-from sgdyn.counts.law import MarginLaw
+from sgdyn.counts.margin_law import MarginLaw
 from sgdyn.counts.specification import FAMILIES
 
 __all__ = ["double_poisson", "gamma_count"]

@@ -11,8 +11,9 @@ from sgdyn.counts.copula import CopulaLikelihood
 from sgdyn.counts.dependence import Probe, join_probes, pair_sums, probe_chunk
 from sgdyn.counts.distribution import Distribution
 from sgdyn.counts.kernels import Kernel, Laplace, Rank
-from sgdyn.counts.law import CopulaLaw, JointLaw, MarginLaw, SarmanovLaw
+from sgdyn.counts.law import CopulaLaw, JointLaw, SarmanovLaw
 from sgdyn.counts.likelihood import Likelihood
+from sgdyn.counts.margin_law import MarginLaw
 from sgdyn.counts.sample import Sample
 from sgdyn.counts.specification import Specification
 from sgdyn.counts.waiting import WaitingTime

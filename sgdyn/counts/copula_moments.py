@@ -1,87 +1,133 @@
-"""Covariances of counts that a Gaussian copula joins, from tables of their margins."""
+"""Moments of counts that a Gaussian copula joins, from tables of their margins."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
 from sgdyn._base.types import Floats
 from sgdyn.counts.bracket import count_pairs
-from sgdyn.counts.distribution import Distribution, in_batches
+from sgdyn.counts.distribution import Distribution, Table, in_batches, standard_scores
 from sgdyn.counts.rectangles import rectangle
-
-Table = tuple[Floats, Floats]  # as from `Distribution.table`
 
 _TOLERANCE = 1e-11  # on a correlation
 _MOST_TERMS = 1000
 # The series is slow for a strong correlation of coarse counts, but those have few cells.
 _STRONG = 0.95
 _FEW_CELLS = 4096
+_TERM_CELLS = 2**21
+# Beyond this normal score Hermite's polynomials grow too large for the series' tolerance.
+_FARTHEST_SCORE = 5.0
 
 
-def covariances(tables: Sequence[Table], omega: Floats) -> Floats:
-    """Return each pair's covariance in each row, shape (pairs, rows).
+def correlations(margins: Sequence[Distribution], omega: Floats) -> Floats:
+    """Return each pair's correlation in each row, shape (pairs, rows).
 
     By Mehler's formula it is the sum of omega^n times the counts' n-th Hermite coefficients.
     `omega` may have a column a row.
     """
-    series = [_Hermite(table) for table in tables]
-    result = np.zeros((len(omega), len(tables[0][0])))
-    for total, (j, k), rho in zip(result, count_pairs(len(tables)), omega, strict=True):
-        size = np.abs(rho).max()
-        if size > _STRONG and tables[j][0].shape[1] * tables[k][0].shape[1] <= _FEW_CELLS:
-            total[:] = _sum_orthants(tables[j], tables[k], rho)
-            continue
-        for order in range(1, _MOST_TERMS + 1):
-            (first, first_left), (second, second_left) = series[j][order], series[k][order]
-            total += rho**order * first * second
-            if size ** (order + 1) * np.sqrt(first_left * second_left) < _TOLERANCE:
-                break
-    return result
+    omega = np.broadcast_to(omega.reshape(len(omega), -1), (len(omega), len(margins[0])))
+    size, pairs = np.abs(omega).max(initial=1e-3), count_pairs(len(margins))
+
+    def by_series(rows: slice) -> Floats:
+        terms = partial(_hermite_terms, size, 1)
+        series = [margin.take(rows).each_row(terms) for margin in margins]
+        return np.array(
+            [
+                _power_series(rho / size, series[j] * series[k])
+                for (j, k), rho in zip(pairs, omega[:, rows], strict=True)
+            ]
+        )
+
+    def by_orthants(rows: slice) -> Floats:
+        tables = [margin.take(rows).table() for margin in margins]
+        parts = zip(pairs, omega[:, rows], strict=True)
+        return np.array([_sum_orthants(tables[j], tables[k], rho) for (j, k), rho in parts])
+
+    if size > _STRONG:
+        widest = [own.take(own.mean().value.argmax(0, keepdims=True)).table() for own in margins]
+        if np.prod(sorted(counts.size for counts, _ in widest)[-2:]) <= _FEW_CELLS:
+            return in_batches(by_orthants, omega.shape[1])
+    return in_batches(by_series, omega.shape[1], _TERM_CELLS // len(margins) // _n_terms(size))
 
 
-def covariance_bounds(first: Table, second: Table) -> Floats:
-    """Return the least and the greatest covariance that two margins allow, shape (2, rows)."""
-    (x, p), (y, q) = ((_centred(table), table[1]) for table in (first, second))
+def conditional_powers(margin: Distribution, rho: float, low: Floats, high: Floats) -> Floats:
+    """Return the first two moments of a standardised count, shape (2, rows).
+
+    They are given that a latent normal, which correlates with the count's at `rho`, lies between
+    `low` and `high`. A row is NaN where the series would not serve.
+    """
+    size = max(abs(rho), 1e-3)
+    if size > _STRONG:
+        return np.full((2, len(low)), np.nan)
+
+    def on_rows(rows: slice) -> Floats:
+        terms = margin.take(rows).each_row(partial(_hermite_terms, size**2, 2))
+        ends = np.clip([low[rows], high[rows]], -40, 40)
+        # The mean of the n-th polynomial over an interval follows from the one before at its ends.
+        chance = np.abs(np.diff(ndtr(ends * -np.copysign(1, ends.sum(axis=0))), axis=0))
+        current, previous = _density(ends) / chance, np.zeros_like(ends)
+        moments = np.repeat([[0.0], [1.0]], ends.shape[1], axis=1)
+        for n, coefficients in enumerate(terms.reshape(-1, 2, ends.shape[1]), 1):
+            moments += coefficients * ((rho / size) ** n / np.sqrt(n) * (current[0] - current[1]))
+            previous, current = current, (ends * current - np.sqrt(n - 1) * previous) / np.sqrt(n)
+        far = (ends[0] > _FARTHEST_SCORE) | (ends[1] < -_FARTHEST_SCORE)
+        return np.where(far, np.nan, moments)
+
+    return in_batches(on_rows, len(low), _TERM_CELLS // 4 // _n_terms(size))
+
+
+def correlation_bounds(first: Table, second: Table) -> Floats:
+    """Return the least and the greatest correlation that two margins allow, shape (2, rows)."""
+    (x, p), (y, q) = ((standard_scores(table), table[1]) for table in (first, second))
     return np.array([_ordered_product(x, p, y[:, ::step], q[:, ::step]) for step in (-1, 1)])
 
 
 def latent_variance(margin: Distribution) -> Floats:
     """Return the variance of the latent normal's mean given the count."""
 
-    def on_rows(rows: slice) -> Floats:
-        table = margin.take(rows).table()
+    def from_table(law: Distribution) -> Floats:
+        table = law.table()
         gaps = np.diff(_density(_thresholds(table)), prepend=0, append=0)
-        return (gaps**2 / np.maximum(table[1], 1e-300)).sum(axis=1)
+        return (gaps**2 / np.maximum(table[1], 1e-300)).sum(axis=1)[None]
 
-    return in_batches(on_rows, len(margin))
-
-
-class _Hermite:
-    """A count's coefficients as a function of its latent normal, computed as they are needed."""
-
-    def __init__(self, table: Table) -> None:
-        self._scores = _thresholds(table)
-        self._current = np.diff(table[0]) * _density(self._scores)
-        self._previous = np.zeros_like(self._current)
-        self._variance = np.maximum((_centred(table) ** 2 * table[1]).sum(axis=1), 1e-300)
-        self._left = self._variance.copy()
-        self._terms: list[tuple[Floats, float]] = []
-
-    def __getitem__(self, order: int) -> tuple[Floats, float]:
-        """Return the coefficients, and the largest share of a variance that later ones hold."""
-        for n in range(len(self._terms), order):
-            coefficients = self._current.sum(axis=1) / np.sqrt(n + 1)
-            self._left -= coefficients**2
-            self._terms.append((coefficients, (self._left / self._variance).max(initial=0)))
-            following = self._scores * self._current - np.sqrt(n) * self._previous
-            self._previous, self._current = self._current, following / np.sqrt(n + 1)
-        return self._terms[order - 1]
+    return margin.each_row(from_table)[0]
 
 
-def _centred(table: Table) -> Floats:
-    counts, mass = table
-    return counts - (counts * mass).sum(axis=1, keepdims=True)
+def _n_terms(ratio: float) -> int:
+    return int(min(np.log(_TOLERANCE) / np.log(ratio) + 1, _MOST_TERMS))
+
+
+def _hermite_terms(ratio: float, n_powers: int, margin: Distribution) -> Floats:
+    """Return the coefficients of a standardised count's powers in its latent normal.
+
+    The n-th is scaled by the n-th power of the root of `ratio`, to the size at which it matters.
+    The shape is (terms * powers, rows).
+    """
+    table = margin.table()
+    scores, values = _thresholds(table), standard_scores(table)
+    steps = np.diff([values, values**2][:n_powers])
+    current, previous = _density(scores), np.zeros_like(scores)
+    terms = np.zeros((_n_terms(ratio ** (1 / n_powers)), n_powers, len(scores)))
+    left = np.ones(len(scores))  # the share of the variance that later terms hold
+    for n, term in enumerate(terms, 1):
+        term[:] = np.einsum("prc,rc->pr", steps, current) / np.sqrt(n)
+        left -= term[0] ** 2
+        term *= ratio ** (n / 2)
+        if n_powers == 1 and ratio**n * left.max(initial=0) < _TOLERANCE / 100:
+            break
+        previous, current = current, (scores * current - np.sqrt(n - 1) * previous) / np.sqrt(n)
+    return terms.reshape(-1, len(scores))
+
+
+def _power_series(x: Floats, coefficients: Floats) -> Floats:
+    """Return the sum of x^n times the n-th coefficient, from n = 1."""
+    total = np.zeros(len(x))
+    for coefficient in coefficients[::-1]:
+        total += coefficient
+        total *= x
+    return total
 
 
 def _density(scores: Floats) -> Floats:
@@ -95,16 +141,16 @@ def _thresholds(table: Table) -> Floats:
     return np.copysign(ndtri(np.maximum(np.minimum(below, above), 1e-300)), below - above)
 
 
-def _sum_orthants(first: Table, second: Table, rho: float | Floats) -> Floats:
-    """Return the covariance by Hoeffding's identity."""
+def _sum_orthants(first: Table, second: Table, rho: Floats) -> Floats:
+    """Return the correlation by Hoeffding's identity."""
     rows, columns = _thresholds(first), _thresholds(second)
-    steps, total = np.diff(second[0]), np.zeros(len(rows))
-    rho = np.repeat(np.broadcast_to(rho, len(rows)), columns.shape[1])
-    for scores, step in zip(rows.T, np.diff(first[0]).T, strict=True):
+    x, y = standard_scores(first), standard_scores(second)
+    steps, total, rho = np.diff(y), np.zeros(len(rows)), np.repeat(rho, columns.shape[1])
+    for scores, step in zip(rows.T, np.diff(x).T, strict=True):
         low = np.array([np.repeat(scores, columns.shape[1]), columns.ravel()])
         both = np.exp(rectangle(low, np.full_like(low, np.inf), rho, False).value)
         total += step * (both.reshape(columns.shape) * steps).sum(axis=1)
-    return total - _centred(first)[:, 0] * _centred(second)[:, 0]
+    return total - x[:, 0] * y[:, 0]
 
 
 def _ordered_product(x: Floats, p: Floats, y: Floats, q: Floats) -> Floats:

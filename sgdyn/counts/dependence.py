@@ -8,8 +8,8 @@ import numpy as np
 from sgdyn._base.types import Flags, Floats
 from sgdyn.counts.bracket import Corners
 from sgdyn.counts.copula import CopulaLikelihood, latent_means, valid_ranges
-from sgdyn.counts.copula_moments import covariance_bounds, covariances, latent_variance
-from sgdyn.counts.distribution import in_batches
+from sgdyn.counts.copula_moments import correlation_bounds, correlations, latent_variance
+from sgdyn.counts.distribution import in_batches, spread_rows
 from sgdyn.counts.kernels import Kernel
 from sgdyn.counts.likelihood import Likelihood
 
@@ -91,11 +91,9 @@ def average_correlations(likelihood: Likelihood, points: Floats) -> Floats:
     def on_rows(part: slice) -> Floats:
         chunk, x = likelihood.on_rows(rows[part]), points[owners[part]].T
         margins, omega = chunk.margins(x, derivatives=False), x[chunk.blocks[-1]]
-        if chunk.kernel:
-            sizes = [kernel.loading() for kernel in chunk.mixing(margins)]
-        else:
-            sizes = [np.maximum(margin.variance().value, 1e-150) ** -0.5 for margin in margins]
-            omega = covariances([margin.table() for margin in margins], omega)
+        if not chunk.kernel:
+            return correlations(margins, omega)
+        sizes = [kernel.loading() for kernel in chunk.mixing(margins)]
         return omega * np.array([sizes[j] * sizes[k] for j, k in chunk.pairs])
 
     if not likelihood.pairs:
@@ -110,15 +108,13 @@ def _measure_copula(likelihood: Likelihood, x: Floats) -> Dependence:
 
     def on_chunk(chunk: Likelihood) -> Floats:
         margins = chunk.margins(x, derivatives=False)
-        deviations = np.sqrt(np.maximum([margin.variance().value for margin in margins], 1e-150))
 
         def on_rows(rows: slice) -> Floats:
             tables = [margin.take(rows).table() for margin in margins]
-            bounds = [covariance_bounds(tables[j], tables[k]) for j, k in chunk.pairs]
-            return np.concatenate([covariances(tables, omega)[:, None], bounds], axis=1)
+            return np.array([correlation_bounds(tables[j], tables[k]) for j, k in chunk.pairs])
 
-        sizes = np.array([deviations[j] * deviations[k] for j, k in chunk.pairs])[:, None]
-        return in_batches(on_rows, len(chunk.sample)) / sizes @ chunk.sample.weights
+        parts = [correlations(margins, omega)[:, None], in_batches(on_rows, len(chunk.sample))]
+        return np.concatenate(parts, axis=1) @ chunk.sample.weights
 
     sums = np.sum(_thinned(likelihood, x).map_chunks(on_chunk), axis=0)
     means = sums / likelihood.sample.weights.sum()
@@ -148,12 +144,9 @@ def representative_rows(likelihood: Likelihood, x: Floats, n_cells: int, least: 
     size = max(n_cells // cells, least)
     if len(likelihood.sample) <= size:
         return likelihood
-    order = np.argsort(np.log(means + 1e-300).sum(axis=0), kind="stable")
-    reached = likelihood.sample.weights[order].cumsum()
-    rows = order[np.searchsorted(reached, (np.arange(size) + 0.5) / size * reached[-1])]
-    return replace(
-        likelihood, sample=likelihood.sample.take(rows, np.full(size, reached[-1] / size))
-    )
+    weights = likelihood.sample.weights
+    rows, shares = spread_rows(means, weights, size), np.full(size, weights.sum() / size)
+    return replace(likelihood, sample=likelihood.sample.take(rows, shares))
 
 
 def probe_independence(likelihood: Likelihood, x: Floats) -> Probe:

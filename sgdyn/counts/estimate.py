@@ -19,6 +19,7 @@ _LEAST_REACH = 1e-8
 # or if its information has left the range in which it can be computed.
 _INFORMATION_RANGE = (1e-200, 1e100)
 _REFIT_ITERATIONS = 200
+_PROFILE_TOLERANCE = 1e-3
 _FLAT = 1e-5  # a loss of log-likelihood that does not tell a correlation from its cap
 
 
@@ -137,9 +138,18 @@ def refit_limits(likelihood: Likelihood, x: Floats, held: Flags) -> Floats:
 
 
 def profile(
-    likelihood: Likelihood, x: Floats, held: Flags, place: int, values: Floats, constrain: bool
+    likelihood: Likelihood,
+    x: Floats,
+    top: float | None,
+    held: Flags,
+    place: int,
+    values: Floats,
+    constrain: bool,
 ) -> Floats:
-    """Return the maximum with one parameter at each value, or NaN where none is found."""
+    """Return the maximum with one parameter at each value, or NaN where none is found.
+
+    Given `top`, the log-likelihood at the estimate `x`, each is found only roughly.
+    """
     limits = refit_limits(likelihood, x, held)
     loglikes = np.full(len(values), np.nan)
     # Each fit starts from its neighbour on the side of the estimate.
@@ -148,9 +158,13 @@ def profile(
         for position in sorted(np.flatnonzero(side), key=lambda k: abs(values[k] - x[place])):
             start[place] = limits[:, place] = values[position]
             if (point := likelihood.evaluate(start)).is_finite:
-                solution = Newton(likelihood, limits, constrain).maximize(point, _REFIT_ITERATIONS)
+                # The residual says what is left to gain, well enough where that is a small share.
+                tolerance = top and _PROFILE_TOLERANCE * max(top - point.loglike, 0.1)
+                newton = Newton(likelihood, limits, constrain)
+                solution = newton.maximize(point, _REFIT_ITERATIONS, tolerance)
                 if solution.converged:
-                    start, loglikes[position] = solution.x, solution.point.loglike
+                    start = solution.x
+                    loglikes[position] = solution.point.loglike + solution.kkt_residual / 2
     return loglikes
 
 

@@ -1,5 +1,6 @@
 """The count families. A class is a family, and an instance is its law in a set of rows."""
 
+from collections.abc import Callable
 from typing import ClassVar, Self
 
 import numpy as np
@@ -62,6 +63,12 @@ class Family(Distribution):
     def take(self, rows: slice | Integers) -> Self:
         """Return the law of some rows, without derivatives."""
         return type(self)(self.index[rows], self.dispersion[rows], derivatives=False)
+
+    def along_index(self) -> tuple[Floats, Callable[[Floats], Distribution]] | None:
+        """If the rows differ in their index alone, return it, and what gives the law at others."""
+        if np.ptp(self.dispersion):
+            return None
+        return self.index, lambda index: type(self)(index, self.dispersion[0], derivatives=False)
 
     def split(self, counts: Floats) -> tuple[Jet, Jet, Flags]:
         """Return the log mass at each count and strictly beyond it, and if beyond is above."""

@@ -1,18 +1,14 @@
 """The incomplete gamma functions in logarithms, and the gamma-count law that is built on them."""
 
 import numpy as np
-from numpy.polynomial import chebyshev
 from numpy.typing import ArrayLike
 
 from sgdyn._base.types import Floats
 from sgdyn._native import tail_kernels
+from sgdyn.counts.interpolation import interpolate
 from sgdyn.counts.jets import Jet
 
-_DEGREES = 24
-_NODES = chebyshev.chebpts1(_DEGREES)
-_TO_COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, _DEGREES - 1)).T
 _INTERPOLATION_TOLERANCE = 1e-13
-_ROWS_IN_CACHE = 4096
 _LEAST_RUN = 16  # shorter runs of one shape are not worth a call each
 
 
@@ -113,40 +109,17 @@ def _as_rows(*columns: ArrayLike) -> tuple[Floats, ...]:
 
 
 def _shared_cumulants(log_mu: Floats, shape: float, rate: float, derivatives: bool) -> Floats:
-    """Halve the range of log_mu until a Chebyshev series serves it, or few rows are left."""
-
     def evaluate(points: Floats) -> Floats:
         shapes = np.full(len(points), shape)
         return tail_kernels.gamma_count_cumulant_jets(points, shapes, rate, derivatives)
 
-    points, positions = np.unique(log_mu, return_inverse=True)
-    data = np.empty((3, 7 if derivatives else 1, len(points)))
-    panels = [(points, data)]
-    while panels:
-        points, out = panels.pop()
-        if len(points) <= 3 * _DEGREES or points[-1] - points[0] < 1e-9:
-            out[:] = evaluate(points)
-            continue
-        center, radius = (points[-1] + points[0]) / 2, (points[-1] - points[0]) / 2
-        coefficients = _converged_series(evaluate(center + radius * _NODES))
-        if coefficients is None:
-            middle = max(int(np.searchsorted(points, center)), 1)
-            panels += [(points[part], out[..., part]) for part in np.s_[:middle, middle:]]
-            continue
-        for start in range(0, len(points), _ROWS_IN_CACHE):
-            part = slice(start, start + _ROWS_IN_CACHE)
-            basis = chebyshev.chebvander((points[part] - center) / radius, _DEGREES - 1)
-            np.matmul(coefficients, basis.T, out=out[..., part])
-    return data.take(positions, axis=2)
+    return interpolate(evaluate, log_mu, _tolerances)
 
 
-def _converged_series(samples: Floats) -> Floats | None:
-    """Return the coefficients, if the three values keep their relative accuracy throughout."""
-    level = samples[..., _DEGREES // 2, None]
-    coefficients = (samples - level) @ _TO_COEFFICIENTS
-    coefficients[..., :1] += level
-    sizes = abs(samples[:, 0]).min(axis=1, keepdims=True)
+def _tolerances(samples: Floats) -> Floats:
+    """Let the three values keep their relative accuracy throughout. Their derivatives follow."""
+    sizes = abs(samples).min(axis=2, keepdims=True)
     # The rounding of a large log mass is noise in the moments, which no halving removes.
     sizes[1:] *= 1 + 0.01 * sizes[0]
-    converged = abs(coefficients[:, 0, -3:]) <= _INTERPOLATION_TOLERANCE * sizes
-    return coefficients if converged.all() else None
+    sizes[:, 1:] = np.inf
+    return _INTERPOLATION_TOLERANCE * sizes

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from sgdyn._base.types import Floats
-from sgdyn.counts.distribution import Distribution, in_batches
+from sgdyn.counts.distribution import Distribution, standard_scores
 from sgdyn.counts.jets import Jet
 
 
@@ -43,25 +43,28 @@ class Kernel(ABC):
 
     def loading(self) -> Floats:
         """Return E[y psi] / sd(y). A pair's correlation is its coefficient times two of these."""
-        deviation = np.sqrt(np.maximum(self.margin.variance().value, 1e-300))
-        return self._sums[0] / deviation
+        return self._sums[0]
+
+    def square_loading(self) -> Floats:
+        """Return E[(y - mean)^2 psi] / var(y)."""
+        return self._sums[1]
 
     def moments(self) -> tuple[Floats, Floats]:
         """Return E psi^2, and E psi^3 / E psi^2."""
-        return self._sums[1], self._sums[2] / self._sums[1]
+        return self._sums[2], self._sums[3] / self._sums[2]
 
     @cached_property
     def _sums(self) -> Floats:
-        def on_rows(rows: slice) -> Floats:
-            margin = self.margin.take(rows)
-            counts, mass = margin.table()
-            psi = np.where(mass > 0, self._on_table(margin, counts, mass), 0)
-            centred = counts - (mass * counts).sum(axis=1, keepdims=True)
-            return (mass * psi * np.array([centred, psi, psi**2])).sum(axis=2)
+        def from_table(margin: Distribution) -> Floats:
+            counts, mass = table = margin.table()
+            psi, scores = self.on_table(margin, counts, mass), standard_scores(table)
+            psi[mass == 0] = 0
+            return (mass * psi * np.array([scores, scores**2, psi, psi**2])).sum(axis=2)
 
-        return in_batches(on_rows, len(self.margin))
+        return self.margin.each_row(from_table)
 
-    def _on_table(self, margin: Distribution, counts: Floats, mass: Floats) -> Floats:
+    def on_table(self, margin: Distribution, counts: Floats, mass: Floats) -> Floats:
+        """Return psi in the cells of some rows' table."""
         kernel = type(self)(margin.repeat(counts.shape[1]), self.standardized)
         return kernel.at(counts.ravel()).value.reshape(counts.shape)
 
@@ -79,7 +82,8 @@ class Rank(Kernel):
         lowest = np.full(len(side), float(self.margin.lowest))
         return (-self.margin.logpmf(lowest).exp() + 1.0).where(side == 0, -1.0)
 
-    def _on_table(self, margin: Distribution, counts: Floats, mass: Floats) -> Floats:
+    def on_table(self, margin: Distribution, counts: Floats, mass: Floats) -> Floats:
+        """Return psi in the cells of some rows' table."""
         return 1 - 2 * mass.cumsum(axis=1) + mass
 
 

@@ -5,119 +5,19 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr, ndtri_exp
 
 from sgdyn._base.types import Floats, Integers
 from sgdyn.counts.bracket import Bracket, Corners, count_pairs, pair_matrix
-from sgdyn.counts.copula import copula_logpmf
-from sgdyn.counts.copula_moments import covariances
-from sgdyn.counts.distribution import Distribution, in_batches
+from sgdyn.counts.copula import copula_logpmf, latent_interval
+from sgdyn.counts.copula_moments import conditional_powers, correlations
+from sgdyn.counts.distribution import in_batches
 from sgdyn.counts.kernels import Kernel
+from sgdyn.counts.margin_law import MarginLaw
+from sgdyn.counts.rectangles import rectangle
 
+_BATCH_ROWS = 2**14
 _MOST_PROPOSALS = 2**16  # in one round of rejection sampling, beyond one a row
-_LARGEST_WHOLE = 2.0**53
-_TAIL_ROUNDING = 1e-10
-
-
-class MarginLaw:
-    """One count's distribution in each row.
-
-    Arguments broadcast against the rows, which are the last axis.
-    """
-
-    def __init__(self, distribution: Distribution) -> None:
-        self.distribution = distribution
-
-    def __len__(self) -> int:
-        return len(self.distribution)
-
-    def take(self, rows: slice | Integers) -> Self:
-        """Return the law of some rows."""
-        return type(self)(self.distribution.take(rows))
-
-    @np.errstate(all="ignore")
-    def mean(self) -> Floats:
-        """Return the exact mean."""
-        return self.distribution.mean().value
-
-    @np.errstate(all="ignore")
-    def variance(self) -> Floats:
-        """Return the exact variance."""
-        return np.maximum(self.distribution.variance().value, 0)
-
-    @np.errstate(all="ignore")
-    def logpmf(self, counts: Any) -> Floats:
-        """Return the log mass, which is minus infinity off the support."""
-        law, y, shape = self._flatten(counts)
-        possible = (y >= 0) & (y == np.floor(y)) & np.isfinite(y)
-        logs = law.logpmf(np.where(possible, y, 0)).value
-        return np.select([possible, np.isnan(y)], [logs, np.nan], -np.inf).reshape(shape)
-
-    def log_cdf(self, counts: Any) -> Floats:
-        """Return log P(Y <= y)."""
-        law, y, shape = self._flatten(counts)
-        return _log_tails(law, y)[0].reshape(shape)
-
-    def log_sf(self, counts: Any) -> Floats:
-        """Return log P(Y > y)."""
-        law, y, shape = self._flatten(counts)
-        return _log_tails(law, y)[1].reshape(shape)
-
-    @np.errstate(all="ignore")
-    def ppf(self, chances: Any, from_above: bool = False) -> Floats:
-        """Return the least count at which the distribution function reaches each chance.
-
-        `from_above` gives the chances of exceeding the count, which keeps tiny ones exact.
-        """
-        law, given, shape = self._flatten(chances)
-        u, rest = (1 - given, given) if from_above else (given, 1 - given)
-        scores = -ndtri(given) if from_above else ndtri(given)
-        mean, deviation = law.mean().value, np.sqrt(np.maximum(law.variance().value, 0))
-        # The answer lies in (low, high]. Steps double until both are known, and then halve.
-        low, high = np.full(len(u), law.lowest - 1.0), np.full(len(u), np.inf)
-        trial = np.maximum(np.rint(mean + deviation * scores), law.lowest)
-        step = np.ceil(deviation / 4) + (deviation == 0)
-        high[u == 0], high[~((u >= 0) & (u <= 1) & np.isfinite(mean))] = law.lowest, np.nan
-        rows = np.flatnonzero((u > 0) & (rest > 0) & np.isfinite(mean))
-        while len(rows):
-            y = trial[rows]
-            below, above = _log_tails(law.take(rows), y)
-            # The margin keeps ppf(cdf(y)) at y despite rounding.
-            short = np.where(
-                u[rows] < 0.5,
-                below < np.log(u[rows]) * (1 + _TAIL_ROUNDING),
-                np.exp(above) > rest[rows] * (1 + _TAIL_ROUNDING) + (0 if from_above else 1e-16),
-            )
-            low[rows], high[rows] = np.where(short, y, low[rows]), np.where(short, high[rows], y)
-            middle = np.floor((low[rows] + high[rows]) / 2)
-            trial[rows] = np.clip(middle, y - step[rows], y + step[rows])
-            step[rows] *= 2
-            rows = rows[(high[rows] - low[rows] > 1) & (trial[rows] < _LARGEST_WHOLE)]
-        return high.reshape(shape)
-
-    def _flatten(self, values: Any) -> tuple[Distribution, Floats, tuple[int, ...]]:
-        values, rows = np.broadcast_arrays(np.asarray(values, float), np.arange(len(self)))
-        law = (
-            self.distribution
-            if rows.shape == (len(self),)
-            else self.distribution.take(rows.ravel())
-        )
-        return law, values.flatten(), values.shape
-
-
-@np.errstate(all="ignore")
-def _log_tails(law: Distribution, counts: Floats) -> tuple[Floats, Floats]:
-    """Return log P(Y <= y) and log P(Y > y)."""
-    inside = (counts >= law.lowest) & np.isfinite(counts)
-    mass, beyond, upper = law.split(np.where(inside, np.floor(counts), law.lowest))
-    own = beyond.where(upper, beyond.logaddexp(mass))
-    own.value[:] = np.minimum(own.value, 0)
-    other = own.complement().value
-    cases = [inside & upper, inside, counts < law.lowest, counts == np.inf]
-    return (
-        np.select(cases, [other, own.value, -np.inf, 0.0], np.nan),
-        np.select(cases, [own.value, other, 0.0, -np.inf], np.nan),
-    )
 
 
 @dataclass(frozen=True)
@@ -164,10 +64,27 @@ class JointLaw:
     def covariance(self) -> Floats:
         """Return the covariance matrices, shape (counts, counts, rows)."""
         variances = np.array([margin.variance() for margin in self.margins])
-        matrix = np.eye(len(variances))[:, :, None] * variances
-        for (j, k), values in zip(count_pairs(len(matrix)), self._covariances(), strict=False):
-            matrix[j, k] = matrix[k, j] = values
+        matrix = pair_matrix(self._correlations(), len(variances))
+        matrix *= np.sqrt(variances[:, None] * variances)
         return matrix
+
+    @np.errstate(all="ignore")
+    def last_moments(self, known: Floats) -> tuple[Floats, Floats]:
+        """Return the last count's mean and variance, given the others in shape (counts, rows).
+
+        A row is NaN where only a sum over the count's values would give them.
+        """
+        first, second = self._last_powers(known)
+        mean, variance = self.margins[-1].mean(), self.margins[-1].variance()
+        return mean + first * np.sqrt(variance), np.maximum(second - first**2, 0) * variance
+
+    @np.errstate(all="ignore")
+    def cross_table(self, starts: Sequence[Floats], weights: Floats) -> Floats:
+        """Return two counts' expected frequencies in bins, of which the outer ones are open."""
+        parts = zip(self.margins, starts, strict=True)
+        return self._cross(
+            [own.log_sf(edges[1:, None] - 1) for own, edges in parts], starts, weights
+        )
 
     def sample(self, rng: np.random.Generator) -> Floats:
         """Draw the counts once in each row, shape (counts, rows)."""
@@ -176,8 +93,16 @@ class JointLaw:
     def _join(self, counts: Floats, apart: Floats) -> Floats:
         return apart
 
-    def _covariances(self) -> Floats:
+    def _correlations(self) -> Floats:
         return np.empty((0, len(self)))
+
+    def _last_powers(self, known: Floats) -> Floats:
+        """Return the first two conditional moments of the last count's standard score."""
+        return np.repeat([[0.0], [1.0]], len(self), axis=1)
+
+    def _cross(self, log_above: list[Floats], starts: Sequence[Floats], weights: Floats) -> Floats:
+        first, second = (-np.diff(np.exp(own), axis=0, prepend=1, append=0) for own in log_above)
+        return first * weights @ second.T
 
 
 @dataclass(frozen=True)
@@ -193,12 +118,29 @@ class CopulaLaw(JointLaw):
     def _join(self, counts: Floats, apart: Floats) -> Floats:
         return copula_logpmf([own.distribution for own in self.margins], self.omega, counts, -1)
 
-    def _covariances(self) -> Floats:
-        def on_rows(rows: slice) -> Floats:
-            tables = [margin.distribution.take(rows).table() for margin in self.margins]
-            return covariances(tables, self.omega)
+    def _correlations(self) -> Floats:
+        return correlations([own.distribution for own in self.margins], self.omega)
 
-        return in_batches(on_rows, len(self))
+    def _last_powers(self, known: Floats) -> Floats:
+        if len(known) > 1:
+            return np.full((2, len(self)), np.nan)
+        given, last = (own.distribution for own in self.margins)
+
+        def interval(rows: slice) -> Floats:
+            return np.array(
+                [end.value for end in latent_interval(given.take(rows), known[0, rows])]
+            )
+
+        low, high = in_batches(interval, len(self), _BATCH_ROWS)
+        return conditional_powers(last, self.omega[0], low, high)
+
+    def _cross(self, log_above: list[Floats], starts: Sequence[Floats], weights: Floats) -> Floats:
+        far = np.full((1, len(self)), np.inf)
+        first, second = (np.vstack([-far, -ndtri_exp(own), far]) for own in log_above)
+        corners = np.array(np.broadcast_arrays(first[:, None], second))
+        low, high = corners[:, :-1, :-1], corners[:, 1:, 1:]
+        cells = rectangle(low.reshape(2, -1), high.reshape(2, -1), self.omega[0], False)
+        return np.exp(cells.value).reshape(low.shape[1:]) @ weights
 
 
 @dataclass(frozen=True)
@@ -225,7 +167,7 @@ class SarmanovLaw(JointLaw):
             ends = [kernel.extremes() for kernel in self.take(rows)._mixing()]
             return Corners(ends, self.omega).values.min(axis=0)
 
-        lowest = in_batches(lowest_corner, len(self))
+        lowest = in_batches(lowest_corner, len(self), _BATCH_ROWS >> len(self.margins) // 2)
         return replace(self, shrinkage=1 / (1 - np.minimum(lowest, 0)))
 
     def take(self, rows: slice | Integers) -> Self:
@@ -269,8 +211,27 @@ class SarmanovLaw(JointLaw):
         excess = self.shrinkage * (Bracket(psi, self.omega).value - 1)
         return apart + np.log1p(np.maximum(excess, -1))
 
-    def _covariances(self) -> Floats:
-        parts = zip(self._mixing(), self.margins, strict=True)
-        loadings = [kernel.loading() * np.sqrt(margin.variance()) for kernel, margin in parts]
+    def _correlations(self) -> Floats:
+        loadings = [kernel.loading() for kernel in self._mixing()]
         products = [loadings[j] * loadings[k] for j, k in count_pairs(len(loadings))]
         return self.omega[:, None] * self.shrinkage * np.array(products)
+
+    def _last_powers(self, known: Floats) -> Floats:
+        *given, last = self._mixing()
+        psi = np.array([kernel.at(y).value for kernel, y in zip(given, known, strict=True)])
+        matrix = pair_matrix(self.omega, len(self.margins))
+        bracket = 1 + self.shrinkage * (psi * (np.triu(matrix[:-1, :-1], 1) @ psi)).sum(axis=0)
+        tilt = self.shrinkage * (matrix[-1, :-1] @ psi) / bracket
+        return np.array([tilt * last.loading(), 1 + tilt * last.square_loading()])
+
+    def _cross(self, log_above: list[Floats], starts: Sequence[Floats], weights: Floats) -> Floats:
+        sums = []
+        for kernel, edges in zip(self._mixing(), starts, strict=True):
+            counts, mass = kernel.margin.table()
+            terms = mass * np.where(mass > 0, kernel.on_table(kernel.margin, counts, mass), 0)
+            bins = np.searchsorted(edges[1:], counts, "right") * len(self)
+            bins += np.arange(len(self))[:, None]
+            total = np.bincount(bins.ravel(), terms.ravel(), len(edges) * len(self))
+            sums.append(total.reshape(len(edges), -1))
+        joint = sums[0] * (weights * self.omega[0] * self.shrinkage) @ sums[1].T
+        return np.maximum(super()._cross(log_above, starts, weights) + joint, 0)

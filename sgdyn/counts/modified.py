@@ -1,6 +1,6 @@
 """Distributions made from another: in other predictors, without zeros, or with more of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -81,6 +81,11 @@ class Truncated(Modified):
             zero, rest = (Jet(jet.data[:1, rows], 0) for jet in self.zero_and_rest)
             taken.zero_and_rest = zero, rest
         return taken
+
+    def along_index(self) -> tuple[Floats, Callable[[Floats], Distribution]] | None:
+        """If the rows differ in their index alone, return it, and what gives the law at others."""
+        along = self.base.along_index()
+        return along and (along[0], lambda index: Truncated(along[1](index)))
 
     def logpmf(self, counts: Floats) -> Jet:
         """Return the log mass at one count a row."""

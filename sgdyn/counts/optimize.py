@@ -89,7 +89,8 @@ class Newton:
             valid = point.violation < _VIOLATION_TOLERANCE
             # Where the likelihood is flat a step can gain nothing and still be long.
             short = (np.abs(step.direction) < _SHORT_STEP * (1 + np.abs(point.x))).all()
-            if valid and step.residual < tolerance and (short or not self._likelihood.pairs):
+            rough = tolerance > _LOOSEST_TOLERANCE or not self._likelihood.pairs
+            if valid and step.residual < tolerance and (short or rough):
                 x = self._move(point.x, step) if short else point.x.copy()
                 return self._finish(x, point, step, iteration, True)
             stalled = previous < tolerance or previous <= step.residual

@@ -104,9 +104,9 @@ def quantile_scores(law: JointLaw, counts: Floats, rng: Seed) -> Floats:
     shares = np.random.default_rng(rng).random(counts.shape)
     scores = np.empty(counts.shape)
     for k, (margin, y) in enumerate(zip(law.margins, counts.T, strict=True)):
-        mass = margin.logpmf(y)
+        below, mass, above = margin.log_sides(y)
         # Each tail is accurate only while it is the smaller one.
-        below = np.logaddexp(margin.log_cdf(y - 1), mass + np.log(shares[:, k]))
-        above = np.logaddexp(margin.log_sf(y), mass + np.log1p(-shares[:, k]))
+        below = np.logaddexp(below, mass + np.log(shares[:, k]))
+        above = np.logaddexp(above, mass + np.log1p(-shares[:, k]))
         scores[:, k] = np.where(below < above, 1, -1) * ndtri_exp(np.minimum(below, above))
     return scores

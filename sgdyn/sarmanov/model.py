@@ -13,10 +13,10 @@ from sgdyn._base.checks import require_frame, require_integer
 from sgdyn._base.formulas import caller_context, columns_used
 from sgdyn._base.parallel import single_threaded_blas
 from sgdyn._base.saving import State
-from sgdyn._base.types import Flags, Floats
+from sgdyn._base.types import Floats
 from sgdyn.counts.choice import Choice, choose_kernel, joint_likelihood
 from sgdyn.counts.coordinates import Coordinates
-from sgdyn.counts.estimate import Independent, estimate, fit_independent, profile
+from sgdyn.counts.estimate import Independent, estimate, fit_independent
 from sgdyn.counts.margins import NoOptimum
 from sgdyn.counts.sample import Sample, orthonormalize
 from sgdyn.sarmanov.covariance import Covariance
@@ -327,27 +327,6 @@ class SarmanovCount(Structure):
         """Predict at any parameters; see `SarmanovResults.predict`."""
         rows = self._new_rows(exog, transform, exposure, offset, caller_context())
         return predict_rows(self, params, rows, which, y_values, given)
-
-    def _profile(
-        self,
-        params: Any,
-        pair: int | tuple[int, int],
-        values: Floats,
-        held: Flags | None = None,
-        constrain: bool = True,
-    ) -> Floats:
-        """Return the objective at each value of one pair's parameter, maximised over the others.
-
-        `pair` is two counts' positions, or its own among the pairs. NaN marks a failed fit.
-        """
-        x = self._working(params)
-        place = self._blocks[-1].start + (
-            self._pairs.index(pair) if isinstance(pair, tuple) else pair
-        )
-        fixed = np.zeros(len(x), bool) if held is None else held
-        likelihood = replace(self._likelihood, n_jobs=-1)
-        with single_threaded_blas():
-            return profile(likelihood, x, fixed, place, np.asarray(values, float), constrain)
 
     def _working(self, params: Any) -> Floats:
         self._require_data()

@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.interpolate import CubicSpline
 from scipy.special import chdtri, ndtri
 
 from sgdyn._base.checks import require_choice
+from sgdyn._base.parallel import single_threaded_blas
 from sgdyn._base.plots import axes, figure, literal
 from sgdyn._base.types import Floats, Seed
 from sgdyn.counts.choice import COPULA
+from sgdyn.counts.distribution import spread_rows
+from sgdyn.counts.estimate import profile
 from sgdyn.counts.law import JointLaw
 from sgdyn.sarmanov.fitted import quantile_scores
-from sgdyn.sarmanov.probabilities import Question
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,23 +27,19 @@ if TYPE_CHECKING:
     from sgdyn.sarmanov.prediction import Predictions
 
 _BLUE, _RED = "#0072B2", "#D55E00"
-# Expected frequencies of a larger sample come from this many of its rows.
-_MOST_ROWS = 4000
+# Expected frequencies come from this many of its rows, for one count or two.
+_MOST_ROWS = {1: 1000, 2: 2025}
 _SIMULATED_ROWS = 200_000
+_EXACT_PROFILE_ROWS = 2000
 
 
-def _law_and_weights(result: Predictions) -> tuple[JointLaw, Floats]:
+def _thinned(law: JointLaw, weights: Floats) -> tuple[JointLaw, Floats]:
     """Return the law of rows that stand for the sample, and how many rows each stands for."""
-    result.model._require_data()
-    rows = result.model._rows
-    law, weights = result.model._law(result.params, rows), rows.weights
-    if len(rows) <= _MOST_ROWS:
+    size = _MOST_ROWS[len(law.margins)]
+    if len(law) <= size:
         return law, weights
-    # Evenly spaced ranks of the fitted means represent the rows far better than a random choice.
-    order = np.argsort(sum(np.log(margin.mean() + 1e-300) for margin in law.margins))
-    marks = (np.arange(_MOST_ROWS) + 0.5) / _MOST_ROWS * weights.sum()
-    chosen = order[np.searchsorted(np.cumsum(weights[order]), marks)]
-    return law.take(chosen), np.full(_MOST_ROWS, weights.sum() / _MOST_ROWS)
+    chosen = spread_rows(np.array([margin.mean() for margin in law.margins]), weights, size)
+    return law.take(chosen), np.full(size, weights.sum() / size)
 
 
 def _bin_starts(counts: Floats, most: int) -> Floats:
@@ -58,8 +57,8 @@ def _bin_labels(starts: Floats) -> list[str]:
     return [f"{start:.0f}" for start in starts[:-1]] + [f"{starts[-1]:.0f}+"]
 
 
-def _expected(law: JointLaw, position: int, starts: Floats, weights: Floats) -> Floats:
-    beyond = np.exp(law.margins[position].log_sf(starts[1:, None] - 1)) @ weights
+def _expected(law: JointLaw, weights: Floats, starts: Floats) -> Floats:
+    beyond = np.exp(law.margins[0].log_sf(starts[1:, None] - 1)) @ weights
     return -np.diff(np.r_[weights.sum(), beyond, 0])
 
 
@@ -98,14 +97,15 @@ def plot_rootogram(self: Predictions, fig: Figure | None = None) -> Figure:
     -------
     Figure
     """
-    law, weights = _law_and_weights(self)
+    self.model._require_data()
     rows = self.model._rows
+    law = self.model._law(self.params, rows)
     fig, panels = _panels(self.model, fig)
     for k, (ax, counts) in enumerate(zip(panels, rows.counts.T, strict=True)):
         ax.use_sticky_edges = False
-        starts = _bin_starts(counts, int(np.clip(np.sqrt(weights.sum()), 12, 30)))
+        starts = _bin_starts(counts, int(np.clip(np.sqrt(self.nobs), 12, 30)))
         observed = np.sqrt(np.bincount(_bin_of(counts, starts), rows.weights, len(starts)))
-        expected = np.sqrt(_expected(law, k, starts, weights).clip(0))
+        expected = np.sqrt(_expected(*_thinned(law.select([k]), rows.weights), starts).clip(0))
         places, every = np.arange(len(starts)), -(-len(starts) * len(f"{starts[-1]:.0f} ") // 30)
         ax.bar(places, observed, bottom=expected - observed, color="0.82", label="observed")
         ax.plot(places, expected, color=_BLUE, marker="o", ms=3.5, label="fitted")
@@ -114,26 +114,6 @@ def plot_rootogram(self: Predictions, fig: Figure | None = None) -> Figure:
         ax.set(xlabel="count", ylabel="square root of frequency")
     panels[0].legend(frameon=False, fontsize=8)
     return fig
-
-
-def _expected_table(law: JointLaw, starts: list[Floats], weights: Floats) -> Floats:
-    """Return two counts' expected cross-table: exact if each bin is one value, else simulated."""
-    shape = [len(own) for own in starts]
-    if not all(np.array_equal(own, np.arange(len(own))) for own in starts):
-        rng = np.random.default_rng(0)
-        size = int(np.clip(50 * weights.sum(), 10_000, _SIMULATED_ROWS))
-        draws = law.take(rng.choice(len(law), size, p=weights / weights.sum())).sample(rng)
-        table = np.zeros(shape)
-        np.add.at(table, tuple(map(_bin_of, draws, starts)), weights.sum() / size)
-        return table
-    values = {"first": starts[0], "second": starts[1]}
-    table = (weights @ Question("joint", list(values), values, {}, None).answer(law)[0]).reshape(
-        shape
-    )
-    # The open last bins take what is left of the margins.
-    table[:, -1] = _expected(law, 0, starts[0], weights) - table[:, :-1].sum(axis=1)
-    table[-1] = _expected(law, 1, starts[1], weights) - table[:-1].sum(axis=0)
-    return table.clip(0)
 
 
 def plot_joint(
@@ -155,12 +135,14 @@ def plot_joint(
     -------
     Figure
     """
-    positions, (law, weights) = _pair(self.model, pair), _law_and_weights(self)
-    counts = self.model._rows.counts.T[list(positions)]
+    self.model._require_data()
+    positions, rows = _pair(self.model, pair), self.model._rows
+    law, weights = _thinned(self.model._law(self.params, rows).select(positions), rows.weights)
+    counts = rows.counts.T[list(positions)]
     starts = [_bin_starts(own, 11) for own in counts]
-    expected = _expected_table(law.select(positions), starts, weights)
+    expected = law.cross_table(starts, weights)
     observed = np.zeros_like(expected)
-    np.add.at(observed, tuple(map(_bin_of, counts, starts)), self.model._rows.weights)
+    np.add.at(observed, tuple(map(_bin_of, counts, starts)), rows.weights)
     # Freeman and Tukey's deviates are near standard normal even in nearly empty cells.
     misfit = np.sqrt(observed) + np.sqrt(observed + 1) - np.sqrt(4 * expected + 1)
 
@@ -214,12 +196,38 @@ def plot_residuals(self: Predictions, fig: Figure | None = None, rng: Seed = 0) 
     return fig
 
 
+def _profile(result: Any, place: int, values: Floats) -> Floats:
+    """Return the profile likelihood at increasing values of one parameter."""
+    likelihood, fit = result._likelihood(), result._fit
+    x, n_rows = result.model._working(fit.params), len(likelihood.sample)
+    with single_threaded_blas():
+        if n_rows <= _EXACT_PROFILE_ROWS:
+            return profile(likelihood, x, None, fit.held, place, values, fit.constrain)
+        between = values[3:-2:4] if n_rows <= 10 * _EXACT_PROFILE_ROWS else [x[place] / 2]
+        nodes = np.unique([values[0], *between, x[place], values[-1]])
+        heights, apart = np.full(len(nodes), fit.objective), nodes != x[place]
+        heights[apart] = profile(
+            likelihood, x, fit.objective, fit.held, place, nodes[apart], fit.constrain
+        )
+    known = np.isfinite(heights)
+    nodes, losses = nodes[known], np.maximum(fit.objective - heights[known], 0)
+    if fit.at_boundary:
+        # The margins bend past the bound, so the curve has a piece on either side of it.
+        inside = nodes * x[place] <= x[place] ** 2
+        curve = CubicSpline(nodes[inside], losses[inside], extrapolate=False)(values)
+        return fit.objective - np.where(np.isnan(curve), np.interp(values, nodes, losses), curve)
+    # The signed root of the loss is nearly straight.
+    roots = np.sign(nodes - x[place]) * np.sqrt(losses)
+    return fit.objective - CubicSpline(nodes, roots, extrapolate=False)(values) ** 2
+
+
 def plot_dependence(
     self: Any, pair: Sequence[str] | None = None, ax: Axes | None = None, fig: Figure | None = None
 ) -> Figure:
     """Plot the profile likelihood of one pair's dependence, with the bounds on it.
 
-    All other parameters are refitted at each value.
+    All other parameters are refitted at each value. Beyond 2,000 distinct rows that is done at a
+    few values, and a spline joins them.
 
     Parameters
     ----------
@@ -251,11 +259,11 @@ def plot_dependence(
     values = np.unique(values)
     # A pairwise fit's objective is the sum over the pairs, divided by this.
     factor = len(model.count_names) - 1 if fit.pairwise else 1
-    profile = factor * model._profile(self.params, which, values, fit.held, fit.constrain)
+    heights = factor * _profile(self, model._blocks[-1].start + which, values)
 
     fig, ax = axes(ax, fig, (5.5, 3.8))
-    known = np.isfinite(profile)
-    ax.plot(values[known], profile[known], color=_BLUE, label="profile")
+    known = np.isfinite(heights)
+    ax.plot(values[known], heights[known], color=_BLUE, label="profile")
     ax.plot(estimate, factor * fit.objective, "o", color=_BLUE, label="estimate")
     if self.cov_type == "nonrobust" and not (fit.pairwise or fit.at_boundary):
         ax.axhline(

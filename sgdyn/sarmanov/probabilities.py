@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from sgdyn._base.checks import require_choice, show
-from sgdyn._base.parallel import Progress, thread_map
+from sgdyn._base.parallel import Progress
 from sgdyn._base.types import Floats, Integers
+from sgdyn.counts.distribution import in_batches
 from sgdyn.counts.law import CopulaLaw, JointLaw
 
 PROBABILITIES = ("prob", "joint", "total")
@@ -118,6 +119,16 @@ class Question:
         margin = law.margins[position]
         if not self.given:
             return margin.mean() if self.which == "mean" else margin.variance()
+        self._log_condition(law, slice(None))
+        known = np.array(list(self.given.values()))
+        moments = law.select([*self.given, position]).last_moments(known)[self.which != "mean"]
+        left = np.flatnonzero(~np.isfinite(moments))
+        if len(left):
+            moments[left] = self._summed_moment(law, position, left)
+        return moments
+
+    def _summed_moment(self, law: JointLaw, position: int, chosen: Integers) -> Floats:
+        margin = law.margins[position]
 
         @np.errstate(all="ignore")
         def on_rows(rows: Integers) -> Floats:
@@ -134,25 +145,22 @@ class Question:
             progress.advance(len(rows))
             return mean if self.which == "mean" else spread
 
-        batches = np.array_split(np.arange(len(law)), -(-len(law) // _ROWS_PER_BATCH))
-        with (
-            Progress(len(law), "Moments", None) as progress,
-            thread_map(-1, len(batches)) as mapper,
-        ):
-            return np.concatenate(list(mapper(on_rows, batches)))
+        with Progress(len(chosen), "Moments", None) as progress:
+            return in_batches(lambda part: on_rows(chosen[part]), len(chosen), _ROWS_PER_BATCH)
 
     def _chances(self, law: JointLaw, positions: Sequence[int], cells: Integers) -> Floats:
         """Return each row's probability of each of some cells, which hold one value a position."""
         size = len(law) * len(cells)
         integrates = isinstance(law, CopulaLaw) and len(positions) + len(self.given) > 2
         _refuse_size(size, MOST_INTEGRALS if integrates else MOST_CELLS)
-        logs = np.empty(size)
+
+        def on_batch(part: slice) -> Floats:
+            rows, columns = np.divmod(np.arange(*part.indices(size)), len(cells))
+            progress.advance(len(rows))
+            return self._log_conditional(law, positions, rows, cells[columns].T)
+
         with Progress(size, "Probabilities", None) as progress:
-            for start in range(0, size, _CELLS_PER_BATCH):
-                batch = np.arange(start, min(start + _CELLS_PER_BATCH, size))
-                rows, columns = np.divmod(batch, len(cells))
-                logs[batch] = self._log_conditional(law, positions, rows, cells[columns].T)
-                progress.advance(len(batch))
+            logs = in_batches(on_batch, size, _CELLS_PER_BATCH)
         return np.exp(logs, out=logs).reshape(len(law), len(cells))
 
     def _log_conditional(
@@ -164,14 +172,18 @@ class Question:
         if not self.given:
             return both
         distinct, repeats = np.unique(rows, return_inverse=True)
-        conditions = np.array([values[distinct] for values in self.given.values()])
-        condition = law.select(list(self.given)).take(distinct).logpmf(conditions)
+        return both - self._log_condition(law, distinct)[repeats]
+
+    def _log_condition(self, law: JointLaw, rows: Integers | slice) -> Floats:
+        """Return the log probability of the known counts, which must be possible."""
+        conditions = np.array([values[rows] for values in self.given.values()])
+        condition = law.select(list(self.given)).take(rows).logpmf(conditions)
         if not np.isfinite(condition).all():
             impossible = conditions[:, np.argmin(np.isfinite(condition))]
             names = [self.names[position] for position in self.given]
             listed = ", ".join(f"{show(n)} = {y:g}" for n, y in zip(names, impossible, strict=True))
             raise ValueError(f"The model gives {listed} no chance, so it cannot be given.")
-        return both - condition[repeats]
+        return condition
 
 
 def _splits(total: int, parts: int) -> Integers:

@@ -268,12 +268,16 @@ def test_zero_is_outside_an_interval_when_its_pvalue_is_small(interval):
         ({"nrep": 10**12}, "nrep must be"),
         ({"interval": "bca"}, "interval must be"),
         ({"method": "parametric", "groups": np.arange(592) // 4}, "cannot respect clusters"),
-        ({"method": "subsample", "m": 2, "nrep": 5}, "resamples gave no estimate"),
     ],
 )
 def test_refusals(bound, options, message):
     with pytest.raises(ValueError, match=message):
         bound.bootstrap(**options)
+
+
+def test_a_bootstrap_without_usable_resamples_is_an_error():
+    with pytest.raises(ValueError, match="5 of 5 resamples gave no estimate"):
+        continuous(1).fit().bootstrap(5, "subsample", m=2)
 
 
 @pytest.mark.slow

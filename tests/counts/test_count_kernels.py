@@ -10,6 +10,7 @@ import sgdyn
 from sgdyn import SarmanovCount
 from sgdyn.counts.gamma_count import GammaCount
 from sgdyn.counts.waiting import WaitingTime
+from sgdyn.sarmanov import plots
 
 CASES = [
     (family, kernel)
@@ -288,4 +289,14 @@ def test_the_profile_matches_a_general_optimiser(kernel):
         return -found.fun
 
     expected = list(map(maximum, values))
-    assert_allclose(model._profile(result.params, (0, 1), values), expected, atol=1e-7)
+    assert_allclose(plots._profile(result, 4, values), expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("kernel", ["laplace", "gaussian_copula"])
+def test_a_large_samples_profile_is_right_to_the_eye(kernel, monkeypatch):
+    counts, exog = reference.shared_shock(np.random.default_rng(9), 400, 2, shock=1.0)
+    result = SarmanovCount(counts, exog, kernel=kernel).fit()
+    place, values = len(result.params) - 1, result.params.iloc[-1] * np.linspace(0, 1, 9)
+    exact = plots._profile(result, place, values)
+    monkeypatch.setattr(plots, "_EXACT_PROFILE_ROWS", 1)
+    assert_allclose(plots._profile(result, place, values), exact, atol=0.01 * np.ptp(exact))

@@ -107,3 +107,53 @@ def test_wide_counts_have_the_correlation_of_their_continuous_limit(kernel):
     matrix = model._law([np.log(1e6), np.log(1e8), 0.6], model._rows).covariance()[:, :, 0]
     expected = 0.6 / np.pi if kernel == "rank" else 0.6
     assert matrix[0, 1] / np.sqrt(matrix[0, 0] * matrix[1, 1]) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("zeros", ["plain", "hurdle"])
+@pytest.mark.parametrize("kernel", reference.kernels("gamma_count"))
+def test_conditional_moments_and_cross_tables_match_the_joint_table(kernel, zeros):
+    family = "gamma_count" if kernel == "waiting_time" else "double_poisson"
+    model, params, rows = random_law(family, kernel, zeros)
+    law, known = model._law(params, rows), np.array([[0, 1, 4]])
+    joint = joint_table(law)
+    given = joint[range(3), known[0]]
+    given /= given.sum(axis=1, keepdims=True)
+    mean = given @ GRID
+    assert_allclose(law.last_moments(known * 1.0), [mean, given @ GRID**2 - mean**2], atol=1e-8)
+    starts, weights = [np.array([0, 1, 3]), np.array([0, 2, 3, 5])], np.array([1, 2, 0.5])
+    expected = np.add.reduceat(np.add.reduceat(joint, starts[0], 1), starts[1], 2).T @ weights
+    assert_allclose(law.cross_table(starts, weights), expected.T, atol=1e-9)
+
+
+def test_a_mean_given_two_counts_matches_the_joint_table():
+    model, params, rows = random_law("poisson", "rank", "plain", n_counts=3)
+    law, grid = model._law(params, rows), GRID[:25]
+    given = joint_table(law, grid)[:, 2, 0]
+    mean, _ = law.last_moments(np.repeat([[2.0], [0.0]], 3, axis=1))
+    assert_allclose(mean, given @ grid / given.sum(axis=1), atol=1e-9)
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+@pytest.mark.parametrize("kernel", ["rank", "gaussian_copula"])
+@pytest.mark.parametrize(("mean", "tolerance"), [(0.1, 1e-9), (5, 1e-9), (5000, 2e-4)])
+def test_many_rows_have_the_moments_of_each_alone(mean, tolerance, kernel, truncated):
+    """They are interpolated. The tables of wide counts are themselves good to about 1e-5."""
+    x = np.linspace(-1, 1, 300)
+    counts = np.random.default_rng(0).poisson(mean * np.exp(x), (2, 300)) + 1.0
+    options = {"family": "negbin", "kernel": kernel, "zero_truncated": truncated}
+    model = SarmanovCount(counts.T, np.column_stack([x**0, x]), **options)
+    law = model._law([np.log(mean), 1, 0.1, np.log(mean), 0.5, 0.3, 0.6], model._rows)
+    few = np.arange(0, 300, 37)
+    assert_allclose(law.covariance()[..., few], law.take(few).covariance(), rtol=tolerance)
+    moments = np.array(law.last_moments(counts[:1]))[:, few]
+    assert_allclose(moments, law.take(few).last_moments(counts[:1, few]), rtol=10 * tolerance)
+
+
+@pytest.mark.parametrize("alpha", [1e-4, 0.3, 20])
+@pytest.mark.parametrize("mean", [0.05, 40, 1e6])
+def test_quantiles_match_scipy(mean, alpha):
+    model = SarmanovCount([1, 3, 2], family="negbin")
+    margin = model._law([np.log(mean), alpha], model._rows.take(slice(1))).margins[0]
+    chances = np.r_[1e-9, np.random.default_rng(0).random(200), 1 - 1e-6]
+    expected = stats.nbinom.ppf(chances, 1 / alpha, 1 / (1 + alpha * mean))
+    assert_array_equal(margin.ppf(chances[:, None])[:, 0], expected)
