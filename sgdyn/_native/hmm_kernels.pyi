@@ -9,7 +9,11 @@ TILE: int
 MOST_PARTS: int
 MOST_GROUPS: int
 MOST_VARIABLES: int
+MOST_CONTROLS: int
+MOST_COVARIATES: int
 LEAST_PROBABILITY: float
+LARGEST_EXPONENT: float
+DF_LIMITS: tuple[float, float]
 
 def aligned_zeros(size: int) -> Floats: ...
 
@@ -22,18 +26,48 @@ class Component: ...
 class Emission(Component): ...
 class Transitions(Component): ...
 
+class Shift:
+    def __init__(
+        self,
+        k_groups: int,
+        controls: Floats,
+        period: Integers,
+        common_period: Integers,
+        shares: Floats,
+        movable: Floats,
+        prior_precision: Floats,
+    ) -> None: ...
+
 class Normal(Emission):
     def __init__(
         self,
         rows: Floats,
-        has_holes: Integers,
+        n_holes: Integers,
+        longest_block: int,
         k_groups: int,
         diagonal: bool,
         tied: bool,
         least_weight: float,
         least_variance: float,
+        shift: Shift | None,
         prior: tuple[Floats, ...] | None,
     ) -> None: ...
+
+class Student(Normal):
+    def __init__(self, *arguments: Any, df_prior: tuple[float, float] | None = None) -> None: ...
+
+class Tabulated(Emission):
+    def __init__(
+        self, row_of_cell: Integers, n_distinct: int, k_groups: int, size: int, partner: Any
+    ) -> None: ...
+
+class Logit(Transitions):
+    def __init__(
+        self, k_groups: int, covariates: Floats, reach: Floats, ridge: float, longest_block: int
+    ) -> None: ...
+
+class SampledLogit(Logit):
+    def __init__(self, *arguments: Any, prior_counts: Floats, prior_precision: Floats) -> None: ...
 
 class Tables(Transitions):
     def __init__(
@@ -85,8 +119,10 @@ def score_covariance(
     smoothed: Floats,
     columns: Integers,
     scores: Floats,
+    extra: Floats | None,
     expected: Floats,
     memory: Floats,
     partners: Floats,
     half: Floats,
+    history: Floats | None,
 ) -> None: ...

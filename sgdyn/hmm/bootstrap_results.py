@@ -19,7 +19,9 @@ from sgdyn._base.resampling import (
 from sgdyn._base.saving import State
 from sgdyn._base.types import Floats, Seed
 from sgdyn.hmm import information
+from sgdyn.hmm.count_emission import Counts
 from sgdyn.hmm.gibbs import MOST_DRAW_BYTES
+from sgdyn.hmm.logit import SLOPE_SD
 from sgdyn.hmm.ml_results import MLResults
 from sgdyn.hmm.resample import METHODS, Resampler, widening
 
@@ -94,7 +96,24 @@ class BootstrapResults(MLResults, kind="groups-bootstrap"):
         emission, rule = self.model._emission, self.model._rule
         # No resample of firms can show a move that no firm made.
         unseen = information.unseen_covariance(emission, rule, self._values, self._trials)
-        return np.cov(self._deviations, rowvar=False) + unseen
+        covariance = np.cov(self._deviations, rowvar=False) + unseen
+        places = emission.size + rule.free_slopes
+        covariance[places, places] += self._unseen_slope_errors**2
+        return covariance
+
+    @property
+    def _unseen_slope_errors(self) -> Floats:
+        """The penalty's spread for the slopes of moves never seen, which it holds at 0."""
+        rule = self.model._rule
+        never = np.repeat(rule.matrices(self._values)[0] == 0, len(rule.covariates))
+        return SLOPE_SD * never[rule.free_slopes]
+
+    def _count_mean_variances(self, emission: Counts) -> Floats:
+        factors = emission.by_group(self._resampling["widening"])[:, :1]
+        return emission.means(self._resamples.values).var(axis=0, ddof=1) * factors**2
+
+    def _plausible(self, count: int) -> Floats:
+        return self._resamples.values[:count]
 
     def _value_limits(self, alpha: float) -> Floats:
         limits, draws = super()._value_limits(alpha), self._resamples.values
@@ -104,6 +123,8 @@ class BootstrapResults(MLResults, kind="groups-bootstrap"):
         deviations = (emission.unbounded(draws) - centre) * factors
         ends = np.array(bootstrap_limits(centre, deviations, alpha, self._resampling["interval"]))
         ends = parameters.natural(emission.bounded(ends))
+        unseen = emission.size + rule.free_slopes[self._unseen_slope_errors > 0]
+        ends[:, unseen] = limits[:, unseen]
         # A probability keeps Wilson's interval, stretched to hold the resamples' percentiles.
         lower, upper = np.quantile(rule.table(draws), [alpha / 2, 1 - alpha / 2], axis=0)
         wilson = rule.table(limits)
@@ -117,7 +138,7 @@ class BootstrapResults(MLResults, kind="groups-bootstrap"):
         deviations = self._deviations[:, parameters.free] * parameters.units
         interval = self._resampling["interval"]
         pvalues = bootstrap_pvalues(self.params.to_numpy(), deviations, interval)
-        return pd.Series(pvalues, self.params.index)
+        return pd.Series(pvalues, self.params.index).mask(self._held)
 
     def _describe_fit(self) -> tuple[dict[str, str], list[str]]:
         facts, notes = super()._describe_fit()

@@ -7,7 +7,6 @@ import numpy as np
 from sgdyn._base.parallel import Progress
 from sgdyn._base.types import Floats
 from sgdyn._native import hmm_kernels
-from sgdyn.hmm.information import departures
 from sgdyn.hmm.likelihood import Likelihood
 
 # A fit has converged when no derivative exceeds this, in standard errors at known membership.
@@ -56,7 +55,7 @@ def accelerate(
     progress: Progress,
 ) -> Run:
     """Run EM with squared extrapolation (Varadhan and Roland 2008), which never loses height."""
-    size, done, reach = likelihood.emission.size, 0, 4.0
+    emission, rule, done, reach = likelihood.emission, likelihood.rule, 0, 4.0
 
     def leap(start: Floats) -> Run:
         nonlocal done
@@ -72,13 +71,14 @@ def accelerate(
         last = leap(middle.values)
         if last.loglike == -np.inf:
             return last._replace(iterations=done)
-        step = middle.values - current.values
-        bend = last.values - middle.values - step
+        one, two, three = (emission.straighten(run.values) for run in (current, middle, last))
+        step = two - one
+        bend = three - two - step
         length = min(float(np.linalg.norm(step) / (np.linalg.norm(bend) + 1e-150)), reach)
-        target = current.values + 2 * length * step + length**2 * bend
+        target = emission.restore(one + 2 * length * step + length**2 * bend)
         # A probability that overshoots 0 only shrinks, for EM could not bring it back.
-        target[size:] = np.maximum(target[size:], last.values[size:] / 100)
-        table = likelihood.rule.table(target)
+        table = rule.table(target)
+        np.maximum(table, rule.table(last.values) / 100, out=table)
         table /= table.sum(axis=1, keepdims=True)
         trial = leap(target) if length > 1 else last
         if trial.loglike >= last.loglike:
@@ -128,9 +128,9 @@ def _growth(
     likelihood: Likelihood, values: Floats, totals: tuple[Floats, Floats]
 ) -> tuple[Floats, Floats]:
     """Return the counts behind the probabilities, and the rate at which EM would raise each."""
-    counts = departures(likelihood, totals)
+    counts = likelihood.rule.counts(totals[1])
     trials = counts.sum(axis=1, keepdims=True)
-    current = trials * np.maximum(likelihood.rule.table(values), hmm_kernels.LEAST_PROBABILITY)
+    current = likelihood.rule.expected_counts(values, totals[1])
     return counts, np.divide(counts - current, current, np.zeros_like(counts), where=trials > 1e-6)
 
 
@@ -138,11 +138,8 @@ def largest_gradient(
     likelihood: Likelihood, values: Floats, totals: tuple[Floats, Floats]
 ) -> float:
     """Measure how far the first-order conditions are from holding, free of units."""
-    emission = likelihood.emission
-    free = emission.sources >= 0
-    slope = np.bincount(emission.sources[free], emission.gradient(values, totals[0])[free])
-    information = np.bincount(emission.sources[free], emission.information(values, totals[0])[free])
-    by_emission = abs(slope) / np.sqrt(np.maximum(information, np.finfo(float).tiny))
+    by_emission = likelihood.emission.largest_gradient(values, totals[0], likelihood.panel)
+    by_slopes = abs(likelihood.rule.slope_gradients(values, totals[1])).max(initial=0)
     counts, growth = _growth(likelihood, values, totals)
     # A probability at 0 may press against its bound, but not away from it.
-    return max(by_emission.max(), growth.max(), (abs(growth) * np.sqrt(counts)).max())
+    return max(by_emission, by_slopes, growth.max(), (abs(growth) * np.sqrt(counts)).max())

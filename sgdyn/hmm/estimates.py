@@ -15,11 +15,16 @@ from sgdyn._base.results import Results
 from sgdyn._base.saving import State
 from sgdyn._base.types import Floats
 from sgdyn.hmm import mobility
+from sgdyn.hmm.count_emission import Counts
+from sgdyn.hmm.student import Student
 
 if TYPE_CHECKING:
     from sgdyn.hmm.model import StrategicGroupHMM
 
-_QUANTITIES = ("means", "initial", "transition", "expected_durations", "stationary", "mobility")
+_QUANTITIES = (
+    *("means", "initial", "transition", "expected_durations", "stationary", "mobility"),
+    *("time_effects", "control_effects", "tail_df"),
+)
 
 
 class GroupEstimates(Results):
@@ -50,14 +55,52 @@ class GroupEstimates(Results):
 
     @property
     def means(self) -> pd.DataFrame:
-        """Each group's mean of each variable."""
+        """Each group's mean of each variable, in the average period and at average controls."""
         means = self.model._emission.means(self._natural)
         return pd.DataFrame(means, self.model.groups, self.model._sample.variables)
 
     @property
     def covariances(self) -> Floats:
-        """Each group's covariance matrix, as a (K, p, p) array."""
+        """Each group's covariance matrix, as a (K, p, p) array.
+
+        Under the t family they are infinite with 2 degrees of freedom or fewer; see `scales`.
+        """
+        return self.scales / (1 - 2 / self.tail_df) if self.tail_df > 2 else self.scales + np.inf
+
+    @property
+    def scales(self) -> Floats:
+        """Each group's scale matrix under the t family, and otherwise `covariances`."""
         return self.model._emission.covariances(self._natural)
+
+    @property
+    def tail_df(self) -> float:
+        """The t family's degrees of freedom, and otherwise infinity."""
+        return float(self._estimate("tail_df").iloc[0])
+
+    def _effects(self, values: Floats) -> tuple[Floats, Floats]:
+        """Return the periods' effects, NaN where a period has no cell, and the controls'."""
+        effects, cells = self.model._emission.effects(values), self.model._sample.cells
+        if cells is None:
+            return effects[..., :0, :], effects
+        return np.where(cells, effects[..., : len(cells), :], np.nan), effects[..., len(cells) :, :]
+
+    @property
+    def _effect_labels(self) -> tuple[pd.Index, pd.Index]:
+        sample = self.model._sample
+        periods = sample.period_labels()[: None if self.model.time_effects else 0]
+        return periods, sample.controls.names.rename("control")
+
+    @property
+    def time_effects(self) -> pd.DataFrame:
+        """What each period adds to every group's means. The effects average 0 over the rows."""
+        effects = self._effects(self._natural)[0]
+        return pd.DataFrame(effects, self._effect_labels[0], self.model._sample.variables)
+
+    @property
+    def control_effects(self) -> pd.DataFrame:
+        """What one more unit of each control adds to every group's means."""
+        effects = self._effects(self._natural)[1]
+        return pd.DataFrame(effects, self._effect_labels[1], self.model._sample.variables)
 
     @property
     def initial(self) -> pd.Series:
@@ -69,7 +112,8 @@ class GroupEstimates(Results):
     def transition(self) -> pd.DataFrame:
         """The probability of moving from the row's group to the column's in one period.
 
-        With ``dynamics="by_period"`` the rows are (period of arrival, group).
+        With ``dynamics="by_period"`` the rows are (period of arrival, group). With transition
+        covariates this is the matrix at their means.
         """
         rows = self.model._rule.matrices(self._natural).reshape(-1, self.model.k_groups)
         return pd.DataFrame(rows, self._by_matrix("from"), self.model.groups.rename("to"))
@@ -105,9 +149,17 @@ class GroupEstimates(Results):
     def _quantity(self, name: str, values: Floats) -> tuple[Floats, pd.Index]:
         """Compute a quantity at rows of values in the data's units, and label its entries."""
         model, rule = self.model, self.model._rule
+        variables = model._sample.variables.rename("variable")
         match name:
+            case "time_effects" | "control_effects":
+                part = int(name == "control_effects")
+                index = pd.MultiIndex.from_product([self._effect_labels[part], variables])
+                result = self._effects(values)[part]
+            case "tail_df":
+                result, index = np.full(len(values), np.inf), pd.Index([name])
+                if isinstance(model._emission, Student):
+                    result = model._emission.df(values)
             case "means":
-                variables = model._sample.variables.rename("variable")
                 index = pd.MultiIndex.from_product([model.groups, variables])
                 result = model._emission.means(values)
             case "initial":
@@ -121,7 +173,7 @@ class GroupEstimates(Results):
                 index = self._by_matrix("group")
             case _:
                 result, index = mobility.shorrocks(rule.matrices(values)), self._by_matrix()
-        return result.reshape(len(values), -1), index
+        return result.reshape(len(values), len(index)), index
 
     def _estimate(self, name: str) -> pd.Series:
         estimate, index = self._quantity(name, self._natural[None])
@@ -132,7 +184,9 @@ class GroupEstimates(Results):
 
         Parameters
         ----------
-        name : {"means", "initial", "transition", "expected_durations", "stationary", "mobility"}
+        name : str
+            One of "means", "initial", "transition", "expected_durations", "stationary",
+            "mobility", "time_effects", "control_effects" and "tail_df".
         alpha : float, default 0.05
             The interval has level 1 - alpha.
 
@@ -145,6 +199,8 @@ class GroupEstimates(Results):
         require_alpha(alpha)
         if name == "mobility":
             limits = self._mobility_limits(alpha)
+        elif name == "means" and isinstance(self.model._emission, Counts):
+            limits = self._count_mean_limits(self.model._emission, alpha)
         elif name == "stationary":
             limits = self._simulated_limits(name, alpha)
         elif name == "expected_durations":
@@ -161,6 +217,9 @@ class GroupEstimates(Results):
         lower, upper = np.quantile(plausible, [alpha / 2, 1 - alpha / 2], axis=0)
         estimate = self._estimate(name).to_numpy()
         return np.array([np.minimum(lower, estimate), np.maximum(upper, estimate)])
+
+    def _count_mean_limits(self, emission: Counts, alpha: float) -> Floats:
+        raise NotImplementedError
 
     def _mobility_limits(self, alpha: float) -> Floats:
         return self._simulated_limits("mobility", alpha)

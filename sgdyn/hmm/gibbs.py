@@ -165,9 +165,10 @@ def _run_chain(
 
 
 def _choose_thinning(posterior: Posterior, burnt: Floats, n_draws: int) -> int:
-    """Thin until no mean or transition probability correlates much with itself four draws back."""
+    """Thin until no value but the covariances correlates much with itself four draws back."""
     likelihood = posterior.likelihood
-    parts = likelihood.emission.means(burnt), likelihood.rule.matrices(burnt)
+    emission, rule = posterior.emission, likelihood.rule
+    parts = burnt[..., emission.headline], rule.slopes(burnt), rule.matrices(burnt)
     series = np.concatenate([part.reshape(*burnt.shape[:2], -1) for part in parts], axis=-1)
     series -= series.mean(axis=(0, 1))
     tolerated = (_CORRELATION + 2.5 / np.sqrt(series[..., 0].size)) * (series**2).mean(axis=(0, 1))

@@ -15,8 +15,10 @@ from sgdyn._base.types import Floats, Integers, Seed
 from sgdyn.hmm import evidence, plots
 from sgdyn.hmm.gibbs import DEFAULT_DRAWS
 from sgdyn.hmm.homogeneity import HomogeneityTest
+from sgdyn.hmm.normal import Normal
 from sgdyn.hmm.prior import GroupPrior, NormalPrior
 from sgdyn.hmm.results import GroupResults
+from sgdyn.hmm.student import Student
 from sgdyn.hmm.summary import group_label
 
 if TYPE_CHECKING:
@@ -89,27 +91,36 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
     def draws(self) -> dict[str, Floats]:
         """Relabelled draws, each of shape (chain, draw, ...), in the data's units.
 
-        The keys are ``means``, ``covariances``, ``transition``, ``initial`` and, with Markov
-        dynamics, ``eta``.
+        The keys are ``means``, ``covariances``, ``transition``, ``initial`` and, where the
+        model has them, ``eta``, ``slopes``, ``time_effects``, ``control_effects`` and ``tail_df``.
+        The t family has ``scales`` in place of ``covariances``.
         """
         model = self.model
         natural = model._parameters.natural(self._pooled).reshape(*self._draws.shape[:2], -1)
-        matrices = model._rule.matrices(natural)
+        emission, matrices = model._emission, model._rule.matrices(natural)
         draws = {
             "means": model._emission.means(natural).copy(),
-            "covariances": model._emission.covariances(natural),
+            "scales" if model.family == "t" else "covariances": emission.covariances(natural),
             "transition": (matrices if model.dynamics == "by_period" else matrices[:, :, 0]).copy(),
             "initial": model._rule.initial(natural).copy(),
         }
-        if model.dynamics == "markov":
+        if model._rule.for_sampling().origin:
             draws["eta"] = self._draws[..., -model.k_groups :].copy()
-        return draws
+        if isinstance(emission, Student):
+            draws["tail_df"] = emission.df(natural).copy()
+        further = dict(
+            zip(("time_effects", "control_effects"), self._effects(natural), strict=True)
+        )
+        further["slopes"] = model._rule.slopes(natural)
+        return draws | {name: part.copy() for name, part in further.items() if part.size}
 
     @property
     def eta(self) -> pd.Series:
         """The distribution of a firm's group one period before its first row."""
-        if self.model.dynamics != "markov":
-            raise AttributeError("Only dynamics='markov' has a period before the first.")
+        if not self.model._rule.for_sampling().origin:
+            raise AttributeError(
+                "Only dynamics='markov' has a period before the first, and only without covariates."
+            )
         eta = self._draws[..., -self.model.k_groups :].mean(axis=(0, 1))
         return pd.Series(eta, self.model.groups, name="eta")
 
@@ -145,14 +156,17 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
         return {"probability": (differences > 0).mean(axis=0)}
 
     def _positions(self, covariances: bool) -> Integers:
-        """Return where the means, the probabilities and perhaps the covariances are."""
+        """Return where the estimated values are, with or without the covariances."""
         emission, rule = self.model._emission, self.model._rule
+        assert isinstance(emission, Normal)
         positions = np.arange(emission.size + rule.size)
-        chosen = emission.means(positions).ravel()
+        chosen = emission.headline
         if covariances:
             chosen = np.flatnonzero(emission.sources == positions[: emission.size])
         estimated = rule.free_rows if rule.k_groups > 1 else rule.free_rows[:0]
-        return np.r_[chosen, rule.table(positions)[estimated].ravel()]
+        return np.r_[
+            chosen, emission.size + rule.free_slopes, rule.table(positions)[estimated].ravel()
+        ]
 
     def _diagnose(self, positions: Integers, statistics: tuple[str, ...]) -> pd.DataFrame:
         from arviz_stats.base import array_stats
@@ -200,7 +214,7 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
 
     @property
     def converged(self) -> bool:
-        """Whether all means and probabilities have R-hat at most 1.01 and 400 effective draws."""
+        """Whether all but the covariances have R-hat at most 1.01 and 400 effective draws."""
         r_hat, effective = self._mixing.r_hat.max(), self._mixing.ess_bulk.min()
         return bool(r_hat <= MOST_R_HAT and effective >= LEAST_EFFECTIVE_DRAWS)
 
@@ -245,7 +259,17 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
             "transition": ["from", "to"],
             "initial": ["group"],
             "eta": ["group"],
+            "scales": ["group", "variable", "other_variable"],
+            "slopes": ["from", "to", "covariate"],
+            "time_effects": ["period_of_effect", "variable"],
+            "control_effects": ["control", "variable"],
         }
+        sample = self.model._sample
+        coords |= {
+            "covariate": list(sample.covariates.names),
+            "control": list(sample.controls.names),
+        }
+        coords["period_of_effect"] = list(sample.period_labels().astype(str))
         if self.model.dynamics == "by_period":
             coords["period"] = list(self.model._sample.period_labels()[1:].astype(str))
             dims["transition"].insert(0, "period")
@@ -283,6 +307,7 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
     def _prior_notes(self) -> Iterator[str]:
         """Say where the prior, and not the data, has decided the groups."""
         emission, sample = self.model._emission, self.model._sample
+        assert isinstance(emission, Normal)
         prior = NormalPrior(self.prior, emission, sample.center, sample.scale)
         spread = np.sqrt(1 + np.einsum("kii->ki", np.linalg.inv(prior.precision)))
         if (distances := (abs(prior.mean) / spread).max(axis=0)).max() > 5:

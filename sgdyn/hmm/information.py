@@ -10,13 +10,15 @@ from scipy import linalg
 from sgdyn._base.parallel import single_threaded_blas, thread_map
 from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._native import hmm_kernels
-from sgdyn.hmm.emissions import Normal
+from sgdyn.hmm.emission import Emission
 from sgdyn.hmm.likelihood import Likelihood, Membership
+from sgdyn.hmm.logit_information import LogitTerms
 from sgdyn.hmm.parameters import directions
 from sgdyn.hmm.transitions import Markov
 
 MOST_PARAMETERS = 12_000
 _STEPS_PER_CHUNK = 1024
+_NUMBERS_PER_CHUNK = 2**23
 _MOST_PARTS = 4
 # A row of a transition matrix with fewer expected departures than this is not estimated.
 _LEAST_DEPARTURES = 1e-6
@@ -31,8 +33,16 @@ class _Chunk(NamedTuple):
     smoothed: Floats
     columns: Integers
     scores: Floats
+    extra: Floats | None
     expected: Floats
     curvature: Floats | None
+    logit: LogitTerms | None
+
+
+def _chunk_steps(likelihood: Likelihood, values: Floats) -> int:
+    emission = likelihood.emission
+    per_step = len(values) * (emission.k_groups + emission.n_variables * bool(emission.shift))
+    return int(np.clip(_NUMBERS_PER_CHUNK // per_step, 16, _STEPS_PER_CHUNK))
 
 
 def _chunks(
@@ -45,21 +55,57 @@ def _chunks(
     panel, emission, rule = likelihood.panel, likelihood.emission, likelihood.rule
     k = likelihood.k_groups
     estimated = rule.sources >= 0
-    for steps in likelihood.chunks(*span, _STEPS_PER_CHUNK):
-        rows, before, forecast, backward = likelihood.arrivals(values, membership.filtered, steps)
+    for steps in likelihood.chunks(*span, _chunk_steps(likelihood, values)):
+        arrivals = likelihood.arrivals(values, membership.filtered, steps)
+        rows, before, forecast, backward, _ = arrivals
         backward[panel.is_first[steps]] = 0
         slopes = (before * estimated[rows])[:, :, None] / forecast[:, None]
         smoothed = membership.smoothed[steps]
         scores, hessians = emission.derivatives(
-            values, panel.rows(steps), smoothed if curvature else None
+            values, likelihood.shifted_rows(values, steps), smoothed if curvature else None
         )
-        columns = emission.size + rows * k
+        columns = emission.size + rule.n_slopes + rows * k
         expected = np.zeros((len(smoothed), len(values)))
         np.multiply(scores.swapaxes(0, 1), smoothed[:, :, None], out=emission.by_group(expected))
+        extra, logit = None, None
+        if emission.shift or rule.n_slopes:
+            extra = np.zeros((k, len(steps), len(values) - emission.groups_size))
+            if emission.shift:
+                design = emission.shift.design(panel.period_of_step[steps], panel.controls[steps])
+                by_shift = design.toarray()[:, :, None] * scores[:, :, None, : panel.n_variables]
+                extra[..., : emission.shift.size] = by_shift.reshape(k, len(steps), -1)
+            if rule.n_slopes:
+                logit = LogitTerms(likelihood, values, steps, arrivals)
+                logit.add_scores(extra, emission.groups_size)
+                slopes[~panel.is_first[steps]] = 0
+            expected[:, emission.groups_size :] = np.einsum("knv,nk->nv", extra, smoothed)
         each = np.arange(len(smoothed))[:, None]
         for source in range(k):
             expected[each, columns[:, source, None] + np.arange(k)] += slopes[:, source] * smoothed
-        yield _Chunk(steps, backward, slopes, smoothed, columns, scores, expected, hessians)
+        yield _Chunk(
+            steps, backward, slopes, smoothed, columns, scores, extra, expected, hessians, logit
+        )
+
+
+def _add_shift_rows(
+    likelihood: Likelihood, values: Floats, chunk: _Chunk, partners: Floats, half: Floats
+) -> None:
+    """Add the shift's rows to half of the Hessian: its scores are the means' times a regressor."""
+    emission, panel, steps = likelihood.emission, likelihood.panel, chunk.steps
+    shift, p, weights = emission.shift, emission.n_variables, chunk.smoothed.T[..., None]
+    assert shift is not None
+    assert chunk.extra is not None
+    places = slice(emission.groups_size, emission.size)
+    partners[..., places] -= weights / 2 * chunk.extra[..., : shift.size]
+    by_step = chunk.scores[..., :p].transpose(1, 2, 0) @ partners.swapaxes(0, 1)
+
+    rows = likelihood.shifted_rows(values, steps)
+    curvature = emission.mean_curvature(values, rows) * weights[..., None]
+    emission.by_group(by_step)[:] += curvature.transpose(1, 2, 0, 3)
+    design = shift.design(panel.period_of_step[steps], panel.controls[steps])
+    among_means = curvature[..., :p].sum(axis=0) / 2
+    emission.effects(by_step)[:] += among_means[:, :, None] * design.toarray()[:, None, :, None]
+    half[places] += (design.T @ by_step.reshape(len(steps), -1)).reshape(shift.size, -1)
 
 
 def firm_scores(likelihood: Likelihood, values: Floats) -> Floats:
@@ -85,7 +131,8 @@ def hessian(likelihood: Likelihood, values: Floats) -> Floats:
 
     def half_of_part(span: tuple[int, int]) -> Floats:
         half, memory = np.zeros((len(values), len(values))), np.zeros((k, len(values)))
-        partners = np.empty((k, min(_STEPS_PER_CHUNK, panel.n_steps), len(values)))
+        partners = np.empty((k, min(_chunk_steps(likelihood, values), panel.n_steps), len(values)))
+        history = np.empty_like(partners) if likelihood.rule.n_slopes else None
         for chunk in _chunks(likelihood, values, membership, span, curvature=True):
             assert chunk.curvature is not None
             hmm_kernels.score_covariance(
@@ -94,11 +141,17 @@ def hessian(likelihood: Likelihood, values: Floats) -> Floats:
                 chunk.smoothed,
                 chunk.columns,
                 chunk.scores,
+                chunk.extra,
                 chunk.expected,
                 memory,
                 partners,
                 half,
+                history,
             )
+            if chunk.logit and history is not None:
+                chunk.logit.add_rows(half, chunk.smoothed, history, chunk.expected)
+            if likelihood.emission.shift:
+                _add_shift_rows(likelihood, values, chunk, partners[:, : len(chunk.steps)], half)
             for group, scores in enumerate(chunk.scores):
                 block = slice(group * own, (group + 1) * own)
                 half[block] += scores.T @ partners[group, : len(scores)]
@@ -114,14 +167,6 @@ def hessian(likelihood: Likelihood, values: Floats) -> Floats:
     return half + half.T
 
 
-def departures(likelihood: Likelihood, totals: tuple[Floats, Floats]) -> Floats:
-    """Return the expected counts behind each row of the rule's table, pooled where rows repeat."""
-    rule = likelihood.rule
-    counts = np.zeros((len(rule.sources) + 1, rule.k_groups))
-    np.add.at(counts, rule.sources, rule.table(totals[1]))
-    return counts[rule.sources] * (rule.sources >= 0)[:, None]
-
-
 def covariance(likelihood: Likelihood, values: Floats, trials: Floats, clustered: bool) -> Floats:
     """Return the covariance of all values at a maximum; NaN if they are not at one.
 
@@ -130,29 +175,42 @@ def covariance(likelihood: Likelihood, values: Floats, trials: Floats, clustered
     """
     emission, rule = likelihood.emission, likelihood.rule
     baselines, held = _held(rule, values, trials)
-    _, moving = directions(emission, rule, baselines, held)
-
-    inverse = _invert(-(moving.T @ hessian(likelihood, values) @ moving))
+    information = -hessian(likelihood, values)
+    slopes = emission.size + np.arange(rule.n_slopes)
+    information[slopes, slopes] += rule.ridge
+    for flags in emission.held(values):
+        held[: emission.size] = flags
+        _, moving = directions(emission, rule, baselines, held)
+        inverse = _invert(moving.T @ information @ moving)
+        if not np.isnan(inverse).any():
+            break
     if clustered:
         influence = firm_scores(likelihood, values) @ moving @ inverse
+        # The penalty's information has no scores to stand for it.
+        by_penalty = moving[slopes] @ inverse
         inverse = influence.T @ influence * len(influence) / (len(influence) - 1)
-    return moving @ inverse @ moving.T + unseen_covariance(emission, rule, values, trials)
+        inverse += rule.ridge * by_penalty.T @ by_penalty
+    at_limit = np.r_[emission.held_errors(values, likelihood.panel), np.zeros(rule.size)]
+    unseen = unseen_covariance(emission, rule, values, trials)
+    return moving @ inverse @ moving.T + unseen + np.outer(at_limit, at_limit)
 
 
 def _held(rule: Markov, values: Floats, trials: Floats) -> tuple[Integers, Flags]:
-    """Return each row's largest probability, and which ones have no curvature to measure."""
+    """Return each row's largest probability, and the values that have no curvature to measure."""
     table = rule.table(values)
-    held = (table <= hmm_kernels.LEAST_PROBABILITY) | (trials < _LEAST_DEPARTURES)[:, None]
+    held = np.zeros(len(values), dtype=bool)
+    never = (table <= hmm_kernels.LEAST_PROBABILITY) | (trials < _LEAST_DEPARTURES)[:, None]
+    rule.table(held)[:] = never
     return table.argmax(axis=1), held
 
 
-def unseen_covariance(emission: Normal, rule: Markov, values: Floats, trials: Floats) -> Floats:
+def unseen_covariance(emission: Emission, rule: Markov, values: Floats, trials: Floats) -> Floats:
     """Give each probability at 0 the variance of Jeffreys' posterior after no success."""
     baselines, held = _held(rule, values, trials)
     free, _ = directions(emission, rule, baselines, held)
     everything, all_directions = directions(emission, rule, baselines)
     is_held = ~np.isin(everything, free)
-    n = trials[(everything[is_held] - emission.size) // rule.k_groups]
+    n = trials[(everything[is_held] - emission.size - rule.n_slopes) // rule.k_groups]
     at_zero = all_directions[:, is_held]
     return (at_zero.multiply(0.5 * (n + 0.5) / (n + 1) ** 2 / (n + 2)) @ at_zero.T).toarray()
 

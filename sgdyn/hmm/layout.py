@@ -19,6 +19,15 @@ def ranges(starts: Integers, lengths: Integers) -> Integers:
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
+def distinct_rows(counts: Floats) -> tuple[Floats, Integers]:
+    """Return the distinct rows of counts with missing cells, and which of them each row is."""
+    which = np.zeros(len(counts), dtype=np.intp)
+    for column in counts.T:
+        levels, codes = np.unique(column, return_inverse=True)
+        _, examples, which = np.unique(which * len(levels) + codes, True, True)
+    return counts[examples], which
+
+
 class TiledPanel:
     """Firms' chains, laid out for the kernels.
 
@@ -30,19 +39,28 @@ class TiledPanel:
         The step of each.
     lengths, first_periods : ndarray
         Each firm's number of steps, and the period of its first.
+    controls, covariates : ndarray, optional
+        One row a step. A row with NaN takes the firm's last complete one, or else the mean, 0.
     """
 
     def __init__(
-        self, rows: Floats, steps: Integers, lengths: Integers, first_periods: Integers
+        self,
+        rows: Floats,
+        steps: Integers,
+        lengths: Integers,
+        first_periods: Integers,
+        controls: Floats | None = None,
+        covariates: Floats | None = None,
     ) -> None:
         self.lengths, self.first_periods = lengths, first_periods
         self.n_rows, self.n_variables = rows.shape
         self.n_firms, self.n_steps = len(lengths), int(lengths.sum())
         self.first_steps = np.cumsum(lengths) - lengths
         self.last_steps = self.first_steps + lengths - 1
+        self.controls, self.covariates = self._carried(controls), self._carried(covariates)
 
         blocks, first_cells, widths = _arrange(lengths)
-        n_tiles = int(blocks[:, 1].sum())
+        n_tiles, self.longest_block = int(blocks[:, 1].sum()), int(blocks[:, 1].max())
         self.n_cells = n_tiles * TILE
         self.cell_of_step = (
             np.repeat(first_cells - self.first_steps * widths, lengths)
@@ -51,11 +69,9 @@ class TiledPanel:
         self.observed: Flags = np.zeros(self.n_steps, dtype=bool)
         self.observed[steps] = True
 
-        tile, lane = np.divmod(self.cell_of_step[steps], TILE)
-        self.tiles = hmm_kernels.aligned_zeros(self.n_cells * self.n_variables)
-        self.tiles = self.tiles.reshape(n_tiles, self.n_variables, TILE)
-        self.tiles[tile, :, lane] = rows
-        self.has_holes = np.array(np.isnan(self.tiles).any(axis=(1, 2)), dtype=np.uint8)
+        self.tiles = self._in_tiles(rows, steps)
+        # The most missing cells in a row of each tile
+        self.n_holes = np.isnan(self.tiles).sum(axis=1, dtype=np.uint8).max(axis=1)
 
         # Parts depend on the data alone, so that the number of threads changes no sum.
         n_parts = int(np.clip(n_tiles // _TILES_PER_PART, 1, hmm_kernels.MOST_PARTS))
@@ -67,7 +83,48 @@ class TiledPanel:
 
     def __reduce__(self) -> tuple[type[Self], tuple[np.ndarray, ...]]:
         steps = np.flatnonzero(self.observed)
-        return type(self), (self.rows(steps), steps, self.lengths, self.first_periods)
+        chains = self.lengths, self.first_periods
+        return type(self), (self.rows(steps), steps, *chains, self.controls, self.covariates)
+
+    def _carried(self, by_step: Floats | None) -> Floats:
+        if by_step is None or not by_step.size:
+            return np.empty((self.n_steps, 0))
+        known = np.isnan(by_step).sum(axis=1) == 0
+        latest = np.maximum.accumulate(np.arange(self.n_steps) * (known | self.is_first))
+        return np.where(known[latest, None], by_step[latest], 0.0)
+
+    def _in_tiles(self, rows: Floats, steps: Integers | slice) -> Floats:
+        tile, lane = np.divmod(self.cell_of_step[steps], TILE)
+        tiles = hmm_kernels.aligned_zeros(self.n_cells * rows.shape[1])
+        tiles = tiles.reshape(self.n_cells // TILE, rows.shape[1], TILE)
+        tiles[tile, :, lane] = rows
+        return tiles
+
+    @cached_property
+    def control_tiles(self) -> Floats:
+        """The controls, laid out as the rows are."""
+        return self._in_tiles(self.controls, slice(None))
+
+    @cached_property
+    def covariate_tiles(self) -> tuple[Floats, Floats]:
+        """The covariates of the step before each cell's, and each one's largest size."""
+        arriving = np.flatnonzero(~self.is_first)
+        before = self.covariates[arriving - 1]
+        return self._in_tiles(before, arriving), abs(before).max(axis=0, initial=0)
+
+    @cached_property
+    def cells_by_period(self) -> Integers:
+        """How many rows show each variable in each period."""
+        shown = ~np.isnan(self.rows(slice(None)))
+        return np.array([np.bincount(self.period_of_step, own) for own in shown.T], dtype=int).T
+
+    @cached_property
+    def distinct(self) -> tuple[Floats, Integers]:
+        """The distinct observed rows, and which of them each cell holds."""
+        rows, which = distinct_rows(self.rows(np.flatnonzero(self.observed)))
+        by_step = np.zeros(self.n_steps, dtype=np.int32)
+        by_step[self.observed] = which
+        return rows, self.by_cell(by_step)
 
     @cached_property
     def firm_of_step(self) -> Integers:
@@ -102,13 +159,15 @@ class TiledPanel:
     def with_rows(self, by_step: Floats) -> Self:
         """Return the same chains with other rows, given for all steps."""
         steps = np.flatnonzero(self.observed)
-        return type(self)(by_step[steps], steps, self.lengths, self.first_periods)
+        chains = self.lengths, self.first_periods
+        return type(self)(by_step[steps], steps, *chains, self.controls, self.covariates)
 
     def stretches(self, starts: Integers, lengths: Integers) -> Self:
         """Return a panel whose firms are stretches of this one's chains."""
         steps = ranges(starts, lengths)
         kept = np.flatnonzero(self.observed[steps])
-        return type(self)(self.rows(steps[kept]), kept, lengths, self.period_of_step[starts])
+        rows, regressors = self.rows(steps[kept]), (self.controls[steps], self.covariates[steps])
+        return type(self)(rows, kept, lengths, self.period_of_step[starts], *regressors)
 
     def select(self, firms: Integers) -> Self:
         """Return a panel of some firms, which may repeat."""

@@ -14,12 +14,14 @@ from scipy.special import entr
 from sgdyn._base.parallel import thread_map
 from sgdyn._base.types import Floats, Integers
 from sgdyn._native import hmm_kernels
-from sgdyn.hmm.emissions import Normal
+from sgdyn.hmm.emission import Emission
 from sgdyn.hmm.layout import TiledPanel
 from sgdyn.hmm.transitions import Markov
 
 # Compiled loops return to Python, for progress and Ctrl-C, after about this many operations.
 _OPERATIONS_PER_CALL = 2e8
+# What a group's M-step costs in Python, in those operations
+_INTERPRETED_COST = 1e7
 
 
 class Membership(NamedTuple):
@@ -41,12 +43,15 @@ class Arrivals(NamedTuple):
         The probabilities of the previous step's group and of this one's, given the earlier rows.
     backward : (step, from, to) ndarray
         The probability of the previous group, given this one.
+    matrices : (step, from, to) ndarray
+        The transition probabilities.
     """
 
     rows: Integers
     before: Floats
     forecast: Floats
     backward: Floats
+    matrices: Floats
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Likelihood:
     """The likelihood of a panel."""
 
     panel: TiledPanel
-    emission: Normal
+    emission: Emission
     rule: Markov
 
     @property
@@ -89,8 +94,17 @@ class Likelihood:
     @property
     def pass_cost(self) -> int:
         """Roughly the number of operations in one pass over the panel."""
-        per_cell = self.emission.size + self.k_groups * (2 * self.k_groups + 20)
-        return self.panel.n_cells * per_cell * (4 if self.panel.has_holes.any() else 1) + 20_000
+        k, panel, emission = self.k_groups, self.panel, self.emission
+        per_cell = emission.groups_size + k * (2 * k + 20)
+        if emission.shift:
+            per_cell += (
+                k * (1 + panel.controls.shape[1]) * (panel.n_variables + panel.controls.shape[1])
+            )
+        if self.rule.n_slopes:
+            per_cell += k * k * (20 + (2 + len(self.rule.covariates)) ** 2 // 2)
+        solving = (panel.controls.shape[1] * panel.n_variables) ** 3 // 2
+        fixed = 20_000 + solving + int(_INTERPRETED_COST) * k * emission.interpreted
+        return panel.n_cells * per_cell * (4 if panel.n_holes.any() else 1) + fixed
 
     @property
     def passes_per_call(self) -> int:
@@ -126,8 +140,8 @@ class Likelihood:
 
     def gradient(self, values: Floats, totals: tuple[Floats, Floats]) -> Floats:
         """Return the gradient in every value, given the totals of an E-step there."""
-        probabilities = np.maximum(values[-self.rule.size :], hmm_kernels.LEAST_PROBABILITY)
-        return np.r_[self.emission.gradient(values, totals[0]), totals[1] / probabilities]
+        by_emission = self.emission.gradient(values, totals[0], self.panel)
+        return np.r_[by_emission, self.rule.gradient(values, totals[1])]
 
     def membership(self, draws: Floats) -> Membership:
         """Filter and smooth at one vector of values, or average over rows of them."""
@@ -164,12 +178,18 @@ class Likelihood:
         # Under static membership a group that has underflowed can still win in the end.
         before = np.maximum(filtered[steps - 1], 1e-200)
         before[first] = np.eye(k)[0]
-        matrices = self.rule.matrix_into(self.panel.period_of_step[steps])
-        rows = 1 + k * matrices[:, None] + np.arange(k)
+        periods = self.panel.period_of_step[steps]
+        rows = 1 + k * self.rule.matrix_into(periods)[:, None] + np.arange(k)
         rows[first] = 0
-        joint = before[:, :, None] * self.table(values)[rows]
+        matrices = self.rule.matrices_at(values, periods, self.panel.covariates[steps - 1])
+        matrices[first] = self.table(values)[0]
+        joint = before[:, :, None] * matrices
         forecast = np.maximum(np.einsum("tjk->tk", joint), np.finfo(float).tiny)
-        return Arrivals(rows, before, forecast, joint / forecast[:, None])
+        return Arrivals(rows, before, forecast, joint / forecast[:, None], matrices)
+
+    def shifted_rows(self, values: Floats, steps: Integers) -> Floats:
+        """Return the rows of some steps, less their shift."""
+        return self.panel.rows(steps) - self.emission.shifts(values, self.panel, steps)
 
     def chunks(self, start: int = 0, stop: int | None = None, size: int = 8192) -> list[Integers]:
         """Cut a range of steps into pieces whose work arrays stay small."""
@@ -193,8 +213,9 @@ class Likelihood:
 
     def permutation(self, order: Integers) -> Integers:
         """Return the positions of the values after old group `order[k]` becomes group k."""
-        emission = self.emission.by_group(np.arange(self.emission.size))[order]
-        return np.r_[emission.ravel(), self.emission.size + self.rule.permutation(order)]
+        emission = np.arange(self.emission.size)
+        self.emission.by_group(emission)[:] = self.emission.by_group(emission)[order]
+        return np.r_[emission, self.emission.size + self.rule.permutation(order)]
 
     def standard_order(self, values: Floats) -> Integers:
         """Return the groups by ascending mean of the first variable."""
@@ -205,6 +226,7 @@ def require_valid(engine: hmm_kernels.Engine, values: Floats) -> None:
     """Set an engine's values, refusing those outside the parameter space."""
     if not engine.set(np.ascontiguousarray(values)):
         raise ValueError(
-            "The parameters are invalid: each covariance matrix must be positive definite, and "
-            "each probability, those of staying and of the first group included, in [0, 1]."
+            "The parameters are invalid: each covariance matrix must be positive definite, each "
+            "probability, those of staying and of the first group included, in [0, 1], and each "
+            "parameter of a count within its bounds."
         )

@@ -12,9 +12,11 @@ from scipy.special import ndtri
 from sgdyn._base.checks import require_integer
 from sgdyn._base.parallel import Progress
 from sgdyn._base.saving import State
-from sgdyn._base.types import Floats, Seed
+from sgdyn._base.types import Flags, Floats, Seed
 from sgdyn._native import hmm_kernels
 from sgdyn.hmm import em, homogeneity, information
+from sgdyn.hmm.count_emission import Counts
+from sgdyn.hmm.logit import SLOPE_SD
 from sgdyn.hmm.mobility import score_limit
 from sgdyn.hmm.results import GroupResults
 from sgdyn.hmm.search import Mode
@@ -69,17 +71,18 @@ class MLResults(GroupResults, kind="groups-ml"):
         with likelihood.at(best.values) as engine:
             totals = engine.expect()
         gradient = em.largest_gradient(likelihood, best.values, totals)
+        heights = [mode.loglike + likelihood.rule.penalty(mode.values) for mode in modes]
         return cls(
             model,
             np.where(abs(best.values) <= hmm_kernels.LEAST_PROBABILITY, 0, best.values),
             modes={
-                "llf": np.array([mode.loglike for mode in modes]) + model._log_jacobian.sum(),
+                "llf": np.array(heights) + model._log_jacobian.sum(),
                 "found": np.array([mode.found for mode in modes]),
                 "thin": np.array([mode.thin for mode in modes]),
                 "sizes": np.array([mode.sizes for mode in modes]),
             },
             runs=runs,
-            trials=information.departures(likelihood, totals).sum(axis=1),
+            trials=likelihood.rule.counts(totals[1]).sum(axis=1),
             converged=bool(gradient < em.GRADIENT_TOLERANCE),
             iterations=best.iterations,
             cov_type=cov_type,
@@ -122,6 +125,23 @@ class MLResults(GroupResults, kind="groups-ml"):
         free, units = self.model._parameters.free, self.model._parameters.units
         return self._value_covariance[np.ix_(free, free)] * np.outer(units, units)
 
+    @property
+    def bse(self) -> pd.Series:
+        """Standard errors; NaN for a count parameter that is held at a limit."""
+        return super().bse.mask(self._held)
+
+    @property
+    def _held(self) -> Flags:
+        emission, held = self.model._emission, np.zeros(len(self._values), dtype=bool)
+        if isinstance(emission, Counts):
+            held[: emission.size] = emission.held(self._values)[0]
+        held |= np.diag(self._value_covariance) == 0
+        return held[self.model._parameters.free]
+
+    def _limits(self, alpha: float) -> tuple[Floats, Floats]:
+        lower, upper = np.where(self._held, np.nan, super()._limits(alpha))
+        return lower, upper
+
     def _probabilities_at(self, z: Floats) -> Floats:
         """Return the rule's table with each entry moved `z` standard errors, (row, group) last."""
         rule = self.model._rule
@@ -134,8 +154,20 @@ class MLResults(GroupResults, kind="groups-ml"):
         emission, errors = self.model._emission, np.sqrt(np.diag(self._value_covariance))
         margins = z * errors * emission.unbounded_slopes(self._values)
         limits = emission.bounded(emission.unbounded(self._values) + margins)
-        limits[:, emission.size :] = self._probabilities_at(z[:, :, None]).reshape(2, -1)
+        self.model._rule.table(limits)[:] = self._probabilities_at(z[:, :, None])
         return self.model._parameters.natural(limits)
+
+    def _count_mean_variances(self, emission: Counts) -> Floats:
+        return emission.mean_variances(self._values, self._value_covariance)
+
+    def _count_mean_limits(self, emission: Counts, alpha: float) -> Floats:
+        """Return score intervals for means whose variance grows in proportion to them."""
+        means, z = emission.means(self._values), ndtri([[[alpha / 2]], [[1 - alpha / 2]]])
+        ratio = self._count_mean_variances(emission) / np.maximum(means, 1e-300)
+        rows = np.maximum(self._sizes, 1)[:, None]
+        ratio = np.where(means * rows < 0.01, 1 / rows, ratio)
+        limits = means + z**2 * ratio / 2 + z * np.sqrt(ratio * (means + z**2 * ratio / 4))
+        return limits.clip(0).reshape(2, -1)
 
     def _normal_draws(self, count: int, first: int) -> tuple[Floats, Floats]:
         """Draw the values from `first` on, as standard errors and multiples of them."""
@@ -152,12 +184,15 @@ class MLResults(GroupResults, kind="groups-ml"):
         return errors, np.vstack([half, -half])
 
     def _tables_at(self, z: Floats) -> Floats:
-        """Turn rows of normal draws into tables whose entries have the intervals' spread."""
+        """Turn rows of normal draws into the rule's values, with the intervals' spread."""
         rule = self.model._rule
         tables = self._probabilities_at(rule.table(z))
         largest = np.eye(rule.k_groups, dtype=bool)[rule.table(self._values).argmax(axis=1)]
         tables[:, largest] = (1 - (tables * ~largest).sum(axis=-1)).clip(0)
-        return (tables / tables.sum(axis=-1, keepdims=True)).reshape(len(z), -1)
+        errors = np.sqrt(np.diag(self._value_covariance))
+        values = self._values[-rule.size :] + errors[-rule.size :] * z[:, -rule.size :]
+        rule.table(values)[:] = tables / tables.sum(axis=-1, keepdims=True)
+        return values
 
     @cached_property
     def _plausible_tables(self) -> Floats:
@@ -214,9 +249,10 @@ class MLResults(GroupResults, kind="groups-ml"):
         """
         model = self.model
         moving = model.dynamics in ("markov", "by_period") and model.k_groups > 1
-        if not moving or model._sample.n_periods < 3:
+        if not moving or model._sample.n_periods < 3 or model._rule.n_slopes:
             raise ValueError(
-                "The test needs two groups, three periods, and dynamics 'markov' or 'by_period'."
+                "The test needs two groups, three periods, and dynamics 'markov' or 'by_period', "
+                "without transition covariates."
             )
         likelihood, generator = model._likelihood, np.random.default_rng(rng)
         with Progress(require_integer("nrep", nrep, 1), "Replications", disp) as progress:
@@ -290,6 +326,11 @@ class MLResults(GroupResults, kind="groups-ml"):
         rule = self.model._rule
         if (rule.matrices(self._values) == 0).any() and not rule.frozen:
             notes.append("A move estimated at 0 has the interval of an event that was never seen.")
+        if rule.n_slopes:
+            notes.append(
+                f"A normal penalty, of standard deviation {SLOPE_SD} on each standardised slope, "
+                "keeps rare moves' slopes finite. The log-likelihood is given without it."
+            )
         return facts, notes
 
     def _fit_facts(self) -> State:

@@ -1,33 +1,26 @@
 """The strategic-group model as users call it."""
 
-import copy
 import warnings
-from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from sgdyn._base.checks import require_choice, require_integer, require_unique
-from sgdyn._base.formulas import Terms, caller_context
-from sgdyn._base.model import Model
+from sgdyn._base.checks import require_choice, require_integer
+from sgdyn._base.formulas import caller_context
 from sgdyn._base.parallel import Progress
-from sgdyn._base.saving import State
-from sgdyn._base.types import Floats, Seed
-from sgdyn._native import hmm_kernels
-from sgdyn.hmm import em, gibbs, information, newdata, search
-from sgdyn.hmm.emissions import COVARIANCES, Normal
+from sgdyn._base.types import Seed
+from sgdyn.hmm import em, gibbs, newdata, search, support
 from sgdyn.hmm.gibbs_results import GibbsResults
-from sgdyn.hmm.likelihood import Likelihood, require_valid
+from sgdyn.hmm.likelihood import require_valid
 from sgdyn.hmm.ml_results import MLResults
 from sgdyn.hmm.panel import Panel, as_frame, find_keys, without_keys
-from sgdyn.hmm.parameters import Parameters
-from sgdyn.hmm.posterior import Posterior
 from sgdyn.hmm.prior import GroupPrior, in_order
+from sgdyn.hmm.regressors import learn_formula, read_regressors
 from sgdyn.hmm.sample import Sample, explain_collapse
 from sgdyn.hmm.starts import Starts
-from sgdyn.hmm.transitions import RULES
+from sgdyn.hmm.structure import Structure, refuse_unsupported
 from sgdyn.hmm.variables import Variables
 
 
@@ -35,7 +28,7 @@ class CollapseError(ValueError):
     """The likelihood has no maximum in which every group keeps some spread."""
 
 
-class StrategicGroupHMM(Model):
+class StrategicGroupHMM(Structure):
     """Hidden Markov model of strategic groups in a panel of firms.
 
     Each firm belongs, in each period, to one of `k_groups` unseen groups. Its variables are
@@ -57,6 +50,17 @@ class StrategicGroupHMM(Model):
     dynamics : {"markov", "static", "independent", "by_period"}, default "markov"
         One transition matrix, fixed membership, membership drawn anew each period, or one matrix
         a period.
+    family : str, default "normal"
+        "normal"; "t", with estimated degrees of freedom; or a count family of `SarmanovCount`.
+    kernel : str, optional
+        What joins several counts, by one of the names of `SarmanovCount` but "auto".
+    time_effects : bool, default False
+        Whether each period shifts all groups' means.
+    exog : DataFrame or array, optional
+        Controls that shift all groups' means. A row that lacks one counts as unobserved.
+    exog_transition : DataFrame or array, optional
+        Covariates that make each move a multinomial logit, from their values in the period that
+        the firm leaves. A period without them takes the firm's last known ones.
 
     Examples
     --------
@@ -68,8 +72,6 @@ class StrategicGroupHMM(Model):
     >>> banks["estimate"] = model.fit().membership
     """
 
-    _data_attr = ("endog", "_panel", "_tiled")
-
     def __init__(
         self,
         endog: Any,
@@ -79,12 +81,31 @@ class StrategicGroupHMM(Model):
         time: Any = None,
         covariance: str = "full",
         dynamics: str = "markov",
+        family: str = "normal",
+        kernel: str | None = None,
+        time_effects: bool = False,
+        exog: Any = None,
+        exog_transition: Any = None,
     ) -> None:
+        if not isinstance(time_effects, bool | np.bool_):
+            raise ValueError(f"time_effects must be True or False; got {time_effects!r}.")
+        emission, given = (
+            support.emission_of(family),
+            (exog is not None, exog_transition is not None),
+        )
+        refuse_unsupported(family, covariance, kernel, dynamics, time_effects, *given)
         frame, labelled = as_frame(endog), isinstance(endog, pd.DataFrame | pd.Series)
-        panel = Panel(without_keys(frame, entity, time), *find_keys(frame, entity, time, labelled))
-        self._sample = Sample.of(panel)
-        self._variables: Variables | None = None
-        self._specify(k_groups, covariance, dynamics)
+        panel = Panel(
+            without_keys(frame, entity, time),
+            *find_keys(frame, entity, time, labelled),
+            controls=read_regressors(exog, frame.index, labelled, "exog", "z"),
+            covariates=read_regressors(
+                exog_transition, frame.index, labelled, "exog_transition", "x"
+            ),
+        )
+        self._sample = Sample.of(panel, emission, time_effects)
+        self._variables, self._formulas = None, {}
+        self._specify(k_groups, covariance, dynamics, family, kernel)
         self._attach(panel)
 
     @classmethod
@@ -97,6 +118,8 @@ class StrategicGroupHMM(Model):
         entity: Any = None,
         time: Any = None,
         subset: Any = None,
+        controls_formula: str | None = None,
+        transition_formula: str | None = None,
         **options: Any,
     ) -> Self:
         """Build the model from a list of variables.
@@ -111,6 +134,8 @@ class StrategicGroupHMM(Model):
             As in the constructor. Without them `data` needs an (entity, time) MultiIndex.
         subset : array, optional
             The rows to use, as for ``data.loc``.
+        controls_formula, transition_formula : str, optional
+            The right-hand sides that give `exog` and `exog_transition`, such as ``"size + roa"``.
         **options
             The constructor's other options.
 
@@ -122,86 +147,19 @@ class StrategicGroupHMM(Model):
         entity, time = (key.set_axis(data.index) for key in find_keys(data, entity, time))
         if subset is not None:
             data, entity, time = data.loc[subset], entity.loc[subset], time.loc[subset]
-        variables, frame = Variables.learn(formula, data, caller_context())
+        context, formulas = caller_context(), {}
+        variables, frame = Variables.learn(formula, data, context)
+        for role, name, array, text in (
+            ("controls", "controls_formula", "exog", controls_formula),
+            ("covariates", "transition_formula", "exog_transition", transition_formula),
+        ):
+            if text is not None and options.get(array) is not None:
+                raise ValueError(f"Give {name} or {array}, not both.")
+            if text is not None:
+                formulas[role], options[array] = learn_formula(text, name, data, context)
         model = cls(frame, k_groups, entity=entity, time=time, **options)
-        model._variables = variables
+        model._variables, model._formulas = variables, formulas
         return model
-
-    def _specify(
-        self,
-        k_groups: int,
-        covariance: str,
-        dynamics: str,
-        group_names: Sequence[Hashable] | None = None,
-    ) -> None:
-        self.k_groups = require_integer("k_groups", k_groups, 1, hmm_kernels.MOST_GROUPS)
-        require_choice("covariance", covariance, COVARIANCES)
-        require_choice("dynamics", dynamics, RULES)
-        sample = self._sample
-        if self.k_groups > 1 or dynamics == "by_period":
-            sample.require_moves(dynamics)
-        self.covariance, self.dynamics = covariance, dynamics
-        names = range(self.k_groups) if group_names is None else group_names
-        require_unique([str(name) for name in names], "groups")
-        self.groups = pd.Index(names, name="group")
-        self._emission = Normal(self.k_groups, len(sample.variables), covariance)
-        self._rule = RULES[dynamics](self.k_groups, sample.period_labels())
-        self._parameters = Parameters(self._emission, self._rule, sample.center, sample.scale)
-        param_names = self._parameters.names(list(self.groups), list(sample.variables))
-        super().__init__(param_names, list(sample.variables), sample.n_rows)
-        self.df_model = self.nparams
-
-    def _attach(self, panel: Panel) -> None:
-        self._panel, self._tiled, self.endog = panel, self._sample.tile(panel), panel.values
-
-    def _with(self, **options: Any) -> Self:
-        """Return the model of the same data under other options."""
-        twin = copy.copy(self)
-        twin._specify(**self._options() | options)
-        twin.endog = self.endog
-        return twin
-
-    def _options(self) -> State:
-        return {"k_groups": self.k_groups, "covariance": self.covariance, "dynamics": self.dynamics}
-
-    @property
-    def _likelihood(self) -> Likelihood:
-        self._require_data()
-        return Likelihood(self._tiled, self._emission, self._rule)
-
-    def _values(self, params: Any) -> Floats:
-        return self._parameters.to_values(self._check_params(params))
-
-    def loglike(self, params: Any) -> float:
-        """Return the log-likelihood, which is minus infinity at invalid parameters."""
-        return self._likelihood.loglike(self._values(params)) + self._log_jacobian.sum()
-
-    def loglikeobs(self, params: Any) -> Floats:
-        """Return each firm's log-likelihood, by ascending entity: firms are what is independent."""
-        by_step = self._likelihood.membership(self._values(params)).loglike
-        return np.add.reduceat(by_step, self._tiled.first_steps) + self._log_jacobian
-
-    @property
-    def _log_jacobian(self) -> Floats:
-        """What takes each firm's log-likelihood from standard units to the data's."""
-        return np.dot(self._panel.cell_counts, -np.log(self._sample.scale))
-
-    def score(self, params: Any) -> Floats:
-        """Return the gradient of the log-likelihood."""
-        values = self._values(params)
-        with self._likelihood.at(values) as engine:
-            gradient = self._likelihood.gradient(engine.get(), engine.expect())
-        return gradient @ self._parameters.jacobian
-
-    def score_obs(self, params: Any) -> Floats:
-        """Return the gradient of each firm's log-likelihood."""
-        scores = information.firm_scores(self._likelihood, self._values(params))
-        return scores @ self._parameters.jacobian
-
-    def hessian(self, params: Any) -> Floats:
-        """Return the Hessian of the log-likelihood."""
-        jacobian = self._parameters.jacobian
-        return jacobian.T @ information.hessian(self._likelihood, self._values(params)) @ jacobian
 
     def predict(
         self, params: Any, exog: Any = None, which: str = "smoothed", **options: Any
@@ -217,7 +175,7 @@ class StrategicGroupHMM(Model):
         maxiter: int = 10_000,
         tol: float = 1e-8,
         *,
-        starts: int = search.DEFAULT_STARTS,
+        starts: int | None = None,
         cov_type: str = "nonrobust",
         rng: Seed = 0,
         n_jobs: int = -1,
@@ -237,8 +195,9 @@ class StrategicGroupHMM(Model):
         tol : float, default 1e-8
             The gain in log-likelihood below which that run stops, once the gradient has vanished
             too. With "em" the gain alone decides, and 0 runs all `maxiter` iterations.
-        starts : int, default 96
-            The size of the search: it runs in rounds of half this many starts.
+        starts : int, optional
+            The size of the search: it runs in rounds of half this many starts. The default is 96,
+            and 16 for counts.
         cov_type : {"nonrobust", "cluster"}, default "nonrobust"
             Standard errors from the observed information, or clustered by firm.
         rng : int or Generator, default 0
@@ -254,6 +213,10 @@ class StrategicGroupHMM(Model):
         require_choice("method", method, ("search", "em"))
         require_choice("cov_type", cov_type, ("nonrobust", "cluster"))
         require_integer("maxiter", maxiter, 0)
+        if starts is None:
+            starts = (
+                search.INTERPRETED_STARTS if self._emission.interpreted else search.DEFAULT_STARTS
+            )
         require_integer("starts", starts, 1)
         if cov_type == "cluster" and self.nparams >= self._sample.n_firms:
             raise ValueError(
@@ -326,10 +289,13 @@ class StrategicGroupHMM(Model):
         -------
         GibbsResults
         """
+        support.require_support(["fit_gibbs"], self.family, self.dynamics)
         plan = gibbs.Lengths.checked(draws, burn, chains, thin)
         if not isinstance(prior, GroupPrior | None):
             raise TypeError(f"prior must be a sgdyn.GroupPrior; got {type(prior).__name__}.")
-        prior = in_order(prior or GroupPrior(), self._sample.variables)
+        prior = in_order(
+            prior or GroupPrior(), self._sample.variables, self._sample.covariates.names
+        )
         posterior, generator = self._posterior(prior), np.random.default_rng(rng)
         plan.refuse_too_many_draws(posterior)
         if start_params is None:
@@ -340,28 +306,3 @@ class StrategicGroupHMM(Model):
         with Progress(chains * (burn + plan.draws), "Gibbs draws", disp) as progress:
             run = gibbs.sample(posterior, starts, plan, generator, n_jobs, progress)
         return GibbsResults(self, run.draws, thin=run.thin, modes=run.modes, burn=burn, prior=prior)
-
-    def _posterior(self, prior: GroupPrior) -> Posterior:
-        return Posterior(self._likelihood, prior, self._sample.center, self._sample.scale)
-
-    def _state(self) -> State:
-        rows = None
-        if self.endog is not None:
-            frame = pd.DataFrame(self.endog, self._panel.index, self._panel.variables, copy=False)
-            rows = {"variables": frame, "entity": self._panel.entity, "time": self._panel.time}
-        return {
-            "options": self._options() | {"group_names": self.groups},
-            "sample": self._sample.state(),
-            "terms": self._variables and self._variables.state(),
-            "rows": rows,
-        }
-
-    @classmethod
-    def _from_state(cls, state: State) -> Self:
-        model = cls.__new__(cls)
-        model._sample = Sample.from_state(state["sample"])
-        model._variables = state["terms"] and Variables([Terms(**term) for term in state["terms"]])
-        model._specify(**state["options"])
-        if state["rows"] is not None:
-            model._attach(Panel(**state["rows"], grid=model._sample.grid))
-        return model

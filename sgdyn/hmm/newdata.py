@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr, ndtri
 
 from sgdyn._base.checks import plain_spelling, require_choice, show
 from sgdyn._base.formulas import Context
@@ -15,6 +14,7 @@ from sgdyn._base.types import Floats, Integers
 from sgdyn.hmm.layout import TiledPanel, ranges
 from sgdyn.hmm.likelihood import Likelihood
 from sgdyn.hmm.panel import Panel, as_frame, find_keys
+from sgdyn.hmm.regressors import evaluate_regressors
 
 if TYPE_CHECKING:
     from sgdyn.hmm.model import StrategicGroupHMM
@@ -51,7 +51,13 @@ def _chains(model: StrategicGroupHMM, new: NewRows) -> _Chains:
         entity, time = sample.entity_name, sample.time_name
     named = isinstance(exog, pd.DataFrame | dict)
     keys = find_keys(frame, entity, time, named)
-    panel = Panel(_variables(model, frame, named, context), *keys, sample.grid)
+    controls, covariates = (
+        evaluate_regressors(getattr(sample, role).names, model._formulas.get(role), frame, context)
+        for role in ("controls", "covariates")
+    )
+    variables = _variables(model, frame, named, context)
+    panel = Panel(variables, *keys, sample.grid, controls, covariates)
+    _warn_of_new_periods(model, panel)
     if history and model.endog is not None:
         tiled, steps = _after_history(model, panel)
         return _Chains(panel, Likelihood(tiled, model._emission, model._rule), steps)
@@ -62,6 +68,19 @@ def _chains(model: StrategicGroupHMM, new: NewRows) -> _Chains:
             stacklevel=4,
         )
     return _Chains(panel, Likelihood(sample.tile(panel), model._emission, model._rule), slice(None))
+
+
+def _warn_of_new_periods(model: StrategicGroupHMM, panel: Panel) -> None:
+    if not (model.time_effects and (shift := model._emission.shift)):
+        return
+    periods = np.unique(ranges(panel.first_periods, panel.lengths)[panel.observed_steps])
+    if (new := periods[shift.nearest(periods) != periods]).size:
+        label, nearest = model._sample.period_labels(np.r_[new[0], shift.nearest(new[:1])])
+        warnings.warn(
+            f"The fit has no time effect for {label}, which takes that of {nearest}. A shock since "
+            "then will look like switching: refit with the new rows to estimate it.",
+            stacklevel=5,
+        )
 
 
 def _variables(
@@ -95,7 +114,12 @@ def _after_history(model: StrategicGroupHMM, panel: Panel) -> tuple[TiledPanel, 
     seen = old.observed[old_steps]
     steps = np.r_[ranges(starts, reused)[seen], own_steps[panel.observed_steps]]
     rows = np.vstack([old.rows(old_steps[seen]), model._sample.standardize(panel)])
-    return TiledPanel(rows, steps, lengths, panel.first_periods - lead), own_steps
+    regressors = []
+    given = zip((old.controls, old.covariates), model._sample.regressors(panel), strict=True)
+    for earlier, own in given:
+        regressors.append(np.full((lengths.sum(), own.shape[1]), np.nan))
+        regressors[-1][ranges(starts, reused)], regressors[-1][own_steps] = earlier[old_steps], own
+    return TiledPanel(rows, steps, lengths, panel.first_periods - lead, *regressors), own_steps
 
 
 def _refuse_lookalikes(known: pd.Index, new: pd.Index) -> None:
@@ -125,12 +149,13 @@ def forecast(
     sample, tiled, rule = model._sample, likelihood.panel, model._rule
     refuse_too_many_cells(tiled.n_firms * steps * model.k_groups * len(sample.variables))
     periods = (tiled.first_periods + tiled.lengths)[:, None] + np.arange(steps)
-    governing = rule.matrix_into(periods)
+    covariates = tiled.covariates[tiled.last_steps]
     ahead: Floats = np.zeros((tiled.n_firms, steps, model.k_groups))
     for values, membership in zip(draws, likelihood.memberships(draws), strict=True):
         current = membership.filtered[tiled.last_steps]
         for step in range(steps):
-            current = np.einsum("nj,njk->nk", current, rule.matrices(values)[governing[:, step]])
+            matrices = rule.matrices_at(values, periods[:, step], covariates)
+            current = np.einsum("nj,njk->nk", current, matrices)
             ahead[:, step] += current / len(draws)
     ahead = ahead.reshape(-1, model.k_groups)
     index = pd.MultiIndex.from_arrays(
@@ -139,33 +164,22 @@ def forecast(
     if which == "membership":
         return pd.DataFrame(ahead, index, model.groups)
 
-    means, deviations = model._emission.marginals(model._parameters.natural(draws))
-    centres = means.mean(axis=0)
+    emission, shifts = model._emission, 0.0
+    if emission.shift:
+        controls = tiled.controls[tiled.last_steps].repeat(steps, axis=0)
+        shifts = emission.shift.design(periods.ravel(), controls) @ emission.effects(draws.mean(0))
+
+    def natural(rows: Floats) -> Floats:
+        return sample.center + sample.scale * (rows + shifts)
+
     if which == "mean":
-        return pd.DataFrame(ahead @ centres, index, sample.variables)
-    spreads = np.sqrt((deviations**2).mean(axis=0) + means.var(axis=0))
-    limits = [_quantile(ahead, centres, spreads, level) for level in (alpha / 2, 1 - alpha / 2)]
+        means = natural(ahead @ emission.means(draws).mean(axis=0))
+        return pd.DataFrame(means, index, sample.variables)
+    limits = [
+        natural(emission.quantiles(draws, ahead, level)) for level in (alpha / 2, 1 - alpha / 2)
+    ]
     columns = pd.MultiIndex.from_product([sample.variables, ["lower", "upper"]])
     return pd.DataFrame(np.stack(limits, axis=-1).reshape(len(index), -1), index, columns)
-
-
-def _quantile(weights: Floats, centres: Floats, spreads: Floats, level: float) -> Floats:
-    """Find each variable's quantile in mixtures of normals, between the points of a fine grid."""
-    quantiles = np.empty((len(weights), centres.shape[1]))
-    reach = abs(ndtri(level)) + 4
-    for j, (centre, spread) in enumerate(zip(centres.T, spreads.T, strict=True)):
-        grid = np.sort(centre + spread * np.linspace(-reach, reach, 4096)[:, None], axis=None)
-        table = ndtr((grid[:, None] - centre) / spread)
-        low, high = np.zeros(len(weights), dtype=int), np.full(len(weights), len(grid) - 1)
-        while (high - low).max() > 1:
-            middle = (low + high) // 2
-            below = np.einsum("nk,nk->n", weights, table[middle]) < level
-            low, high = np.where(below, middle, low), np.where(below, high, middle)
-        at_low, at_high = (np.einsum("nk,nk->n", weights, table[end]) for end in (low, high))
-        quantiles[:, j] = grid[low] + (level - at_low) / (at_high - at_low) * (
-            grid[high] - grid[low]
-        )
-    return quantiles
 
 
 def simulate_chains(
@@ -174,6 +188,7 @@ def simulate_chains(
     """Draw each step's row and group, with the panel's gaps and missing cells."""
     groups = likelihood.rule.simulate(values, likelihood.panel, rng)
     rows = likelihood.emission.simulate(values, groups, rng)
+    rows += likelihood.emission.shifts(values, likelihood.panel, slice(None))
     rows[np.isnan(likelihood.panel.rows(slice(None)))] = np.nan
     return rows, groups
 
@@ -196,7 +211,10 @@ def simulate(
         refuse_too_many_cells(n_firms * n_periods * len(sample.variables))
         blank = np.zeros((n_firms * n_periods, len(sample.variables)))
         lengths = np.full(n_firms, n_periods)
-        tiled = TiledPanel(blank, np.arange(len(blank)), lengths, np.zeros_like(lengths))
+        at_means = (
+            np.zeros((len(blank), len(own))) for own in (sample.controls, sample.covariates)
+        )
+        tiled = TiledPanel(blank, np.arange(len(blank)), lengths, np.zeros_like(lengths), *at_means)
         rows, groups = simulate_chains(Likelihood(tiled, model._emission, model._rule), values, rng)
         firms = pd.RangeIndex(n_firms, name=sample.entity_name)
         index = pd.MultiIndex.from_product([firms, sample.period_labels(np.arange(n_periods))])

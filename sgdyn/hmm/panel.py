@@ -106,7 +106,9 @@ class Panel:
     Attributes
     ----------
     values : ndarray
-        The input's rows, with NaN in missing cells.
+        The input's rows, with NaN in missing cells and in rows that lack a control.
+    controls, covariates : DataFrame or None
+        Floats, with one row for each of the input's.
     step_of_row : ndarray
         -1 for a row with no entity or time, or for an empty row outside its firm's chain.
     observed_rows : ndarray
@@ -119,16 +121,22 @@ class Panel:
         entity: pd.Series,
         time: pd.Series,
         grid: PeriodGrid | None = None,
+        controls: pd.DataFrame | None = None,
+        covariates: pd.DataFrame | None = None,
     ) -> None:
         require_unique(list(variables.columns), "variables")
         self.index, self.variables = variables.index, variables.columns
         self.entity, self.time = entity, time
         self.values: Floats = to_floats(variables)
+        self.controls, self.covariates = controls, covariates
+        if controls is not None:
+            self.values = np.where(controls.isna().to_numpy().any(1)[:, None], np.nan, self.values)
 
         keyed = np.flatnonzero((entity.notna() & time.notna()).to_numpy())
         has_data = ~np.all(np.isnan(self.values), axis=1)[keyed]
         if not has_data.any():
-            raise ValueError("No row has an entity, a time and at least one variable.")
+            needs = "" if controls is None else ", all the controls"
+            raise ValueError(f"No row has an entity, a time{needs} and at least one variable.")
         firms, entities = pd.factorize(entity.iloc[keyed], sort=True)
         refuse_respellings(entities, entity.name, "number the firms")
         if grid is None:
@@ -171,6 +179,16 @@ class Panel:
         rows = by_step[self.step_of_row]
         rows[self.step_of_row < 0] = fill
         return rows
+
+    def by_step(self, frame: pd.DataFrame | None) -> Floats:
+        """Place the controls or the covariates on the steps, with NaN where there is no row."""
+        rows = np.empty((len(self.index), 0)) if frame is None else frame.to_numpy()
+        steps = np.full((self.lengths.sum(), rows.shape[1]), np.nan)
+        if frame is not None:
+            # An empty row may repeat a period, and then yields to the observed one.
+            for own in (np.flatnonzero(self.step_of_row >= 0), self.observed_rows):
+                steps[self.step_of_row[own]] = rows[own]
+        return steps
 
     def refuse_long_gaps(self, n_steps: int, n_rows: int) -> None:
         """Refuse chains that are nearly all gaps, before they take memory."""

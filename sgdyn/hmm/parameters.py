@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from sgdyn._base.types import Flags, Floats, Integers
-from sgdyn.hmm.emissions import Normal
+from sgdyn.hmm.emission import Emission
 from sgdyn.hmm.transitions import Markov
 
 # One minus the other probabilities is known only to about this.
@@ -14,26 +14,34 @@ _ROUNDING = 1e-14
 
 
 def directions(
-    emission: Normal, rule: Markov, baselines: Integers, held: Flags | None = None
+    emission: Emission, rule: Markov, baselines: Integers, held: Flags | None = None
 ) -> tuple[Integers, sparse.csc_array]:
     """Return the positions of the free values, and how all values move with each of them.
 
-    A probability moves against its row's entry in `baselines`. Those flagged in `held`, a table
-    like the rule's, do not move.
+    A probability moves against its row's entry in `baselines`. The values flagged in `held` do
+    not move.
     """
-    entries = emission.size + np.arange(rule.size).reshape(-1, rule.k_groups)
+    first = emission.size + rule.n_slopes
+    entries = first + np.arange(rule.table_size).reshape(-1, rule.k_groups)
     repeated = np.where(rule.sources[:, None] >= 0, entries[rule.sources], -1)
-    sources = np.r_[emission.sources, repeated.ravel()]
+    slopes = np.full(rule.n_slopes, -1)
+    slopes[rule.free_slopes] = emission.size + rule.free_slopes
+    sources = np.r_[emission.sources, slopes, repeated.ravel()]
     is_free = sources == np.arange(len(sources))
     is_free[entries[np.arange(len(entries)), baselines]] = False
     if held is not None:
-        is_free[entries[held]] = False
+        is_free[held] = False
     free = np.flatnonzero(is_free)
 
     followers = np.flatnonzero(sources >= 0)
     ones = np.ones(len(followers))
     copies = sparse.csc_array((ones, (followers, sources[followers])), (len(sources),) * 2)
-    rows = (free[free >= emission.size] - emission.size) // rule.k_groups
+    if emission.shift:
+        before, after = (sparse.csc_array((n, n)) for n in (emission.groups_size, rule.size))
+        copies = sparse.csc_array(
+            copies + sparse.block_diag([before, emission.shift.balance, after])
+        )
+    rows = (free[free >= first] - first) // rule.k_groups
     against = sparse.hstack(
         [
             sparse.csc_array((len(sources), len(free) - len(rows))),
@@ -46,15 +54,15 @@ def directions(
 class Parameters:
     """Means, covariances and probabilities in the data's units, each listed once."""
 
-    def __init__(self, emission: Normal, rule: Markov, center: Floats, scale: Floats) -> None:
+    def __init__(self, emission: Emission, rule: Markov, center: Floats, scale: Floats) -> None:
         self.emission, self.rule = emission, rule
         shift, factor = emission.units(center, scale)
         self._shift = np.r_[shift, np.zeros(rule.size)]
         self._factor = np.r_[factor, np.ones(rule.size)]
+        rule.slopes(self._factor)[:] = 1 / rule.scale
         self.free, self._directions = directions(emission, rule, rule.baselines)
-        self._origin = np.r_[
-            np.zeros(emission.size), rule.complete(np.eye(rule.k_groups)[rule.baselines]).ravel()
-        ]
+        self._origin = np.zeros(len(self._factor))
+        rule.table(self._origin)[:] = rule.complete(np.eye(rule.k_groups)[rule.baselines])
         self.units = self._factor[self.free]
         self.jacobian = self._directions @ sparse.diags_array(1 / self.units)
 

@@ -29,7 +29,8 @@ _MOST_NAMED_FIRMS = 70
 _MOST_PIXELS = 1500
 
 
-def _colors(count: int) -> Floats:
+def group_colors(count: int) -> Floats:
+    """Return one colour a group."""
     from matplotlib import colormaps, colors
 
     if count <= len(_COLORS):
@@ -37,11 +38,12 @@ def _colors(count: int) -> Floats:
     return colormaps["turbo"](np.linspace(0.03, 0.97, count))
 
 
-def _names(result: GroupResults) -> list[str]:
+def group_names(result: GroupResults) -> list[str]:
+    """Return the groups' labels."""
     return [literal(group_label(group)) for group in result.model.groups]
 
 
-def _legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
+def legend_above(ax: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
     """Put a legend above the axes, where it covers no data."""
     columns = int(np.clip(64 // (max(map(len, labels)) + 6), 1, len(labels)))
     ax.legend(
@@ -78,9 +80,15 @@ def plot_profiles(
     p = len(sample.variables)
     fig, ax = axes(ax, fig, (6.4, 1.4 + p * max(0.4, 0.1 * k)))
     limits = self.interval("means", alpha).to_numpy().reshape(k, p, 3)
-    standard = (limits - sample.center[:, None]) / sample.scale[:, None]
+    center, scale = sample.center, sample.scale
+    if sample.largest is not None:  # Counts are not standardised.
+        means, deviations = self.model._emission.marginals(self._values)
+        shares = self._sizes / self._sizes.sum()
+        center = shares @ means
+        scale = np.sqrt(shares @ (deviations**2 + (means - center) ** 2))
+    standard = (limits - center[:, None]) / scale[:, None]
     handles = []
-    for group, color in enumerate(_colors(k)):
+    for group, color in enumerate(group_colors(k)):
         heights = np.arange(p) + (group - (k - 1) / 2) * 0.7 / k
         ax.hlines(heights, standard[group, :, 1], standard[group, :, 2], color=color)
         handles += ax.plot(standard[group, :, 0], heights, _MARKERS[group % 8], color=color, ms=5)
@@ -90,7 +98,7 @@ def plot_profiles(
     ax.set_yticks(range(p), [literal(name) for name in sample.variables])
     ax.set_ylim(p - 0.5, -0.5)
     ax.set_xlabel("group mean, in standard deviations from the panel's mean")
-    _legend(ax, handles, _names(self))
+    legend_above(ax, handles, group_names(self))
     return fig
 
 
@@ -110,20 +118,20 @@ def plot_transitions(
     -------
     Figure
     """
-    k, names = self.model.k_groups, _names(self)
+    k, names = self.model.k_groups, group_names(self)
     limits = self.interval("transition", alpha).to_numpy().reshape(-1, k, k, 3)
     if len(limits) > 1 and k > 1:
         fig, ax = axes(ax, fig, (6.4, 4))
         moves = np.argwhere(~np.eye(k, dtype=bool))
         periods = np.arange(1, len(limits) + 1)
         handles: list[Any] = []
-        for (j, target), color in zip(moves, _colors(len(moves)), strict=True):
+        for (j, target), color in zip(moves, group_colors(len(moves)), strict=True):
             dodged = periods + (len(handles) - (len(moves) - 1) / 2) * 0.5 / len(moves)
             handles += ax.plot(dodged, limits[:, j, target, 0], color=color, marker="o", ms=3)
             ax.vlines(dodged, *limits[:, j, target, 1:].T, color=color, alpha=0.45, lw=0.8)
         _label_periods(ax, self)
         ax.set(ylabel="probability of the move", ylim=(0, None))
-        _legend(ax, handles, [f"{names[j]} to {names[target]}" for j, target in moves])
+        legend_above(ax, handles, [f"{names[j]} to {names[target]}" for j, target in moves])
         return fig
 
     cell = 1.1 if k <= 6 else 0.5
@@ -165,7 +173,7 @@ def plot_membership(
     from matplotlib.patches import Patch
 
     smoothed, tiled, sample = self._membership.smoothed, self.model._tiled, self.model._sample
-    k, colors = self.model.k_groups, _colors(self.model.k_groups)
+    k, colors = self.model.k_groups, group_colors(self.model.k_groups)
     time_in = np.add.reduceat(smoothed, tiled.first_steps) / tiled.lengths[:, None]
     firms = np.lexsort([(time_in @ np.arange(k)).round(3), time_in.argmax(axis=1)])
     firms = firms[:: -(-len(firms) // _MOST_PIXELS)]
@@ -192,7 +200,7 @@ def plot_membership(
         ax.hlines(np.arange(1, len(firms)) - 0.5, *extent[:2], color="white", lw=0.6)
     else:
         ax.set(yticks=[], ylabel=f"{tiled.n_firms:,} firms, by usual group")
-    _legend(ax, [Patch(color=color) for color in colors], _names(self))
+    legend_above(ax, [Patch(color=color) for color in colors], group_names(self))
     return fig
 
 
@@ -214,12 +222,12 @@ def plot_shares(self: GroupResults, ax: Axes | None = None, fig: Figure | None =
     shares = shares.groupby(np.arange(len(shares)) // stride * stride).mean()
     fig, ax = axes(ax, fig, (6.4, 3.8))
     handles = []
-    for group, color in enumerate(_colors(self.model.k_groups)):
+    for group, color in enumerate(group_colors(self.model.k_groups)):
         marker = _MARKERS[group % 8] if len(shares) <= 60 else ""
         handles += ax.plot(shares.iloc[:, group], color=color, marker=marker, ms=4, clip_on=False)
     _label_periods(ax, self)
     ax.set(ylabel="share of firms", ylim=(0, 1.08 * shares.max(axis=None)))
-    _legend(ax, handles, _names(self))
+    legend_above(ax, handles, group_names(self))
     return fig
 
 
@@ -246,7 +254,7 @@ def plot_residuals(self: GroupResults, fig: Figure | None = None, lags: int = 5)
         [residuals.autocorrelation(tiled, scores, lag)[0] for lag in steps], (-1, len(variables))
     )
     handles = []
-    for j, color in enumerate(_colors(len(variables))):
+    for j, color in enumerate(group_colors(len(variables))):
         left.plot(normal, quantiles[j], color=color, lw=1.2)
         handles += right.plot(steps, correlations[:, j], color=color, marker="o", ms=4)
     left.axline((0, 0), slope=1, color="0.5", lw=0.8, ls="--")
@@ -289,7 +297,7 @@ def plot_trace(
     shown = np.arange(0, length, -(-length // _MOST_PIXELS))
     for name, (trace, side) in zip(names, grid, strict=True):
         series = self.model._parameters.natural(self._pooled, known.index(name)).reshape(chains, -1)
-        for chain, color in zip(series, _colors(chains), strict=True):
+        for chain, color in zip(series, group_colors(chains), strict=True):
             trace.plot(shown, chain[shown], color=color, lw=0.4, alpha=0.7)
             counts, edges = np.histogram(chain, 30, (series.min(), series.max()))
             side.plot(counts / length, (edges[1:] + edges[:-1]) / 2, color=color, lw=0.9)

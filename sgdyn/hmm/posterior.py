@@ -11,7 +11,8 @@ from scipy.optimize import linear_sum_assignment
 from sgdyn._base.types import Floats, Integers
 from sgdyn._native import hmm_kernels
 from sgdyn.hmm.likelihood import Likelihood
-from sgdyn.hmm.prior import GroupPrior, NormalPrior, TablePrior
+from sgdyn.hmm.normal import Normal
+from sgdyn.hmm.prior import GroupPrior, NormalPrior, TablePrior, shift_prior, slope_prior
 
 
 class Posterior:
@@ -21,7 +22,14 @@ class Posterior:
         self, likelihood: Likelihood, prior: GroupPrior, center: Floats, scale: Floats
     ) -> None:
         self.likelihood = replace(likelihood, rule=likelihood.rule.for_sampling())
-        self.emission_prior = NormalPrior(prior, likelihood.emission, center, scale)
+        assert isinstance(likelihood.emission, Normal)
+        self.emission = likelihood.emission
+        self.emission_prior = NormalPrior(prior, self.emission, center, scale)
+        self.shift_prior = shift_prior(prior, self.emission, scale)
+        self.slope_prior = slope_prior(prior, likelihood.rule, self.emission.size)
+        # The values between the groups' own and the probabilities
+        self._linear = [part for part in (self.shift_prior, self.slope_prior) if part]
+        self._cuts = np.cumsum([self.emission_prior.size, *(part.size for part in self._linear)])
         self.rule_prior = TablePrior(prior, self.likelihood.rule)
         self.symmetric = self.emission_prior.symmetric and self.rule_prior.symmetric
         self.size = likelihood.emission.size + self.likelihood.rule.size
@@ -31,10 +39,13 @@ class Posterior:
     ) -> hmm_kernels.Sampler:
         """Return a new chain. `pivot` has the group of each step in the common labelling."""
         panel = self.likelihood.panel
+        shift, slopes = (
+            part.precision if part else None for part in (self.shift_prior, self.slope_prior)
+        )
         return hmm_kernels.Sampler(
             panel.native,
-            self.likelihood.emission.compile(panel, prior=self.emission_prior.compile()),
-            self.likelihood.rule.compile(panel, self.rule_prior.counts),
+            self.emission.compile(panel, prior=self.emission_prior.compile(shift)),
+            self.likelihood.rule.compile(panel, self.rule_prior.counts, slopes),
             panel.by_cell(pivot.astype(np.int32)),
             [np.random.SFC64(seed) for seed in rng.integers(2**63, size=panel.n_parts)],
             mapper,
@@ -44,8 +55,7 @@ class Posterior:
         """Turn values without eta into a start, labelled as a group-specific prior would have."""
         k, rule = self.likelihood.k_groups, self.likelihood.rule
         start = np.r_[values, np.full(k, 1 / k)][: self.size]
-        # A maximum may lie on the edge of the parameter space, where no chain can start.
-        start[self.likelihood.emission.variances(np.arange(self.size))] += 1e-7
+        self.emission_prior.move_inside(start)
         table = rule.table(start)
         table[:] = rule.complete(0.999 * table + 0.001 / k)
         if self.emission_prior.symmetric:
@@ -58,24 +68,24 @@ class Posterior:
 
     def coordinates(self, values: Floats) -> Floats:
         """Map rows of values to a space without constraints."""
-        return np.hstack(
-            [self.emission_prior.coordinates(values), self.rule_prior.coordinates(values)]
-        )
+        parts: list[Any] = [self.emission_prior, *self._linear, self.rule_prior]
+        return np.hstack([part.coordinates(values) for part in parts])
 
     def values(self, coordinates: Floats) -> Floats:
         """Undo `coordinates`."""
-        emission, rule = np.hsplit(coordinates, [self.emission_prior.size])
-        return np.hstack([self.emission_prior.values(emission), self.rule_prior.values(rule)])
+        parts: list[Any] = [self.emission_prior, *self._linear, self.rule_prior]
+        pieces = zip(parts, np.hsplit(coordinates, self._cuts), strict=True)
+        return np.hstack([part.values(own) for part, own in pieces])
 
     def relabelled(self, coordinates: Floats, order: Integers) -> Floats:
         """Return rows of coordinates after old group `order[k]` becomes group k."""
-        emission, rule = np.hsplit(coordinates, [self.emission_prior.size])
-        return np.hstack(
-            [
-                self.emission_prior.relabelled(emission, order),
-                self.rule_prior.relabelled(rule, order),
-            ]
-        )
+        emission, *linear, table = np.hsplit(coordinates, self._cuts)
+        if self.slope_prior:
+            rule = self.likelihood.rule
+            positions = rule.permutation(order)[rule.free_slopes]
+            linear[-1] = self.slope_prior.values(linear[-1])[:, positions]
+        emission = self.emission_prior.relabelled(emission, order)
+        return np.hstack([emission, *linear, self.rule_prior.relabelled(table, order)])
 
     def log_density(self, engine: hmm_kernels.Engine, coordinates: Floats) -> Floats:
         """Return the log of likelihood times prior, for rows of coordinates."""
@@ -86,6 +96,8 @@ class Posterior:
             emission = coordinates[valid, : self.emission_prior.size]
             density[valid] += self.emission_prior.log_density(emission).sum(axis=1)
             density[valid] += self.rule_prior.log_density(values[valid])
+            for part in self._linear:
+                density[valid] += part.log_density(values[valid])
         return np.where(valid, density, -np.inf)
 
     def sweep(

@@ -9,7 +9,10 @@ from numpy.typing import ArrayLike
 from scipy.special import gammaln, multigammaln
 
 from sgdyn._base.types import Floats, Integers
-from sgdyn.hmm.emissions import Normal
+from sgdyn.hmm.linear_prior import LinearPrior
+from sgdyn.hmm.logit import SLOPE_SD
+from sgdyn.hmm.normal import CompiledPrior, Normal
+from sgdyn.hmm.student import LEAST_DF
 from sgdyn.hmm.transitions import Markov
 
 
@@ -38,6 +41,12 @@ class GroupPrior:
     standardize : bool, default True
         Whether these numbers apply to variables with mean 0 and variance 1, so that units do not
         matter, or to the data's own units. Results are in the data's units either way.
+    slope_sd : float or array with one entry a transition covariate, default 2.5
+        Standard deviation of the normal prior, around 0, on each slope of a move's log-odds.
+    shift_sd : float or array of shape (p,), default 5
+        The same for each time effect and each control's slope.
+    tail_shape, tail_rate : float, default 2 and 0.1
+        Gamma prior on the t family's degrees of freedom less 1.
     """
 
     mean: ArrayLike = 0.0
@@ -47,13 +56,17 @@ class GroupPrior:
     transition_counts: ArrayLike = 1.0
     initial_counts: ArrayLike = 1.0
     standardize: bool = True
+    slope_sd: ArrayLike = SLOPE_SD
+    shift_sd: ArrayLike = 5.0
+    tail_shape: ArrayLike = 2.0
+    tail_rate: ArrayLike = 0.1
 
 
-def in_order(prior: GroupPrior, variables: pd.Index) -> GroupPrior:
+def in_order(prior: GroupPrior, variables: pd.Index, covariates: pd.Index) -> GroupPrior:
     """Return a prior of plain arrays, with pandas objects matched to the variables by name."""
     arrays: dict[str, Any] = {}
     for name, value in vars(prior).items():
-        if name in ("mean", "mean_cov", "cov_scale") and isinstance(
+        if name in ("mean", "mean_cov", "cov_scale", "shift_sd") and isinstance(
             value, pd.Series | pd.DataFrame
         ):
             for axis in [value.ndim - 1] if name == "mean" else range(value.ndim):
@@ -62,6 +75,10 @@ def in_order(prior: GroupPrior, variables: pd.Index) -> GroupPrior:
                         f"The prior's {name} must be labelled by {variables.tolist()}."
                     )
                 value = value.reindex(variables, axis=axis)
+        if name == "slope_sd" and isinstance(value, pd.Series):
+            if set(value.index) != set(covariates):
+                raise ValueError(f"The prior's {name} must be labelled by {covariates.tolist()}.")
+            value = value[covariates]
         arrays[name] = value if value is None or name == "standardize" else np.array(value, float)
     return GroupPrior(**arrays)
 
@@ -95,8 +112,8 @@ class NormalPrior:
     """The prior on a normal emission, in standardised units.
 
     Its *coordinates* are free of constraints: the means, and the Cholesky factors of the
-    covariances with their diagonals in logarithms. A diagonal covariance takes the inverse
-    Wishart's marginal for each variance.
+    covariances with their diagonals in logarithms, and any log(df - 1). A diagonal covariance takes
+    the inverse Wishart's marginal for each variance.
     """
 
     def __init__(self, prior: GroupPrior, emission: Normal, center: Floats, scale: Floats) -> None:
@@ -115,7 +132,12 @@ class NormalPrior:
         if emission.covariance == "tied" and not shared_covariance:
             raise ValueError("With covariance='tied', cov_df and cov_scale cannot differ by group.")
         self.symmetric = shared_covariance and _alike(self.mean) and _alike(self.precision)
-        self._free = np.flatnonzero(emission.sources == np.arange(emission.size))
+        self._sources = emission.sources[: emission.groups_size]
+        self._free = np.flatnonzero(self._sources == np.arange(emission.groups_size))
+        self.tail = (
+            float(_array(prior, "tail_shape", (), 0)),
+            float(_array(prior, "tail_rate", (), 0)),
+        )
         self.size = len(self._free)
 
         if emission.covariance == "diagonal":
@@ -129,24 +151,34 @@ class NormalPrior:
         self._covariance_constant = df / 2 * log_scale - log_gamma + p * np.log(2)
         self._mean_constant = np.linalg.slogdet(self.precision / (2 * np.pi))[1] / 2
 
-    def compile(self) -> tuple[Floats, ...]:
+    def compile(self, shift_precision: Floats | None) -> CompiledPrior:
         """Return the arrays that the compiled emission takes."""
         pull = np.einsum("kij,kj->ki", self.precision, self.mean)
         parts = pull, self.emission.pack(self.precision), self.df, self.emission.pack(self.scale)
-        return tuple(map(np.ascontiguousarray, parts))
+        return CompiledPrior(tuple(map(np.ascontiguousarray, parts)), shift_precision, self.tail)
+
+    def _shapes(self, values: Floats) -> Floats:
+        """View the degrees of freedom, if there are any."""
+        return self.emission.by_group(values)[..., self.emission.n_moments :]
+
+    def move_inside(self, values: Floats) -> None:
+        """Move a maximum off the edge of the parameter space, where no chain can start."""
+        values[self.emission.variances(np.arange(len(values)))] += 1e-7
+        self._shapes(values)[:] = self._shapes(values).clip(LEAST_DF + 0.1, 100)
 
     def coordinates(self, values: Floats) -> Floats:
         """Return the coordinates of rows of values."""
         roots = np.linalg.cholesky(self.emission.covariances(values))
         np.log(_diagonals(roots), out=_diagonals(roots))
-        parts = np.concatenate([self.emission.means(values), self.emission.pack(roots)], axis=-1)
+        shapes = np.log(self._shapes(values) - LEAST_DF)
+        parts = np.concatenate([self.emission.means(values), self.emission.pack(roots), shapes], -1)
         return parts.reshape(len(values), -1)[:, self._free]
 
     def _spread(self, coordinates: Floats) -> Floats:
         """Lay coordinates out as values are."""
-        spread = np.zeros((len(coordinates), self.emission.size + 1))
+        spread = np.zeros((len(coordinates), len(self._sources) + 1))
         spread[:, self._free] = coordinates
-        return spread[:, self.emission.sources]
+        return spread[:, self._sources]
 
     def _means_and_roots(self, coordinates: Floats) -> tuple[Floats, Floats]:
         spread = self._spread(coordinates)
@@ -158,7 +190,8 @@ class NormalPrior:
         """Undo `coordinates`."""
         means, roots = self._means_and_roots(coordinates)
         covariances = self.emission.pack(roots @ roots.swapaxes(-1, -2))
-        return np.concatenate([means, covariances], axis=-1).reshape(len(coordinates), -1)
+        shapes = LEAST_DF + np.exp(self._shapes(self._spread(coordinates)).clip(-30, 30))
+        return np.concatenate([means, covariances, shapes], axis=-1).reshape(len(coordinates), -1)
 
     def relabelled(self, coordinates: Floats, order: Integers) -> Floats:
         """Return the coordinates after old group `order[k]` becomes group k."""
@@ -177,7 +210,30 @@ class NormalPrior:
             - (whiteners @ self.scale * whiteners).sum(axis=(-1, -2)) / 2
         )
         sharing = self.emission.k_groups if self.emission.covariance == "tied" else 1
-        return by_mean + by_covariance / sharing
+        logs, (shape, rate) = self._shapes(self._spread(coordinates)), self.tail
+        by_df = shape * (logs + np.log(rate)) - rate * np.exp(logs.clip(-30, 30)) - gammaln(shape)
+        return by_mean + by_covariance / sharing + by_df.sum(axis=-1) / self.emission.k_groups
+
+
+def shift_prior(prior: GroupPrior, emission: Normal, scale: Floats) -> LinearPrior | None:
+    """Return the prior on the shift, if there is one, given the variables' scale."""
+    if not (shift := emission.shift):
+        return None
+    spread = np.tile(_array(prior, "shift_sd", (emission.n_variables,), 0), len(shift.scale))
+    precision = ((1 if prior.standardize else shift.factors(scale)) / spread) ** 2
+    places = slice(emission.groups_size, emission.size)
+    return LinearPrior(places, precision, np.flatnonzero(shift.is_free), shift.balance)
+
+
+def slope_prior(prior: GroupPrior, rule: Markov, first: int) -> LinearPrior | None:
+    """Return the prior on the rule's slopes, if there are any, which begin at `first`."""
+    if not rule.n_slopes:
+        return None
+    spread = _array(prior, "slope_sd", rule.scale.shape, 0) * (
+        1 if prior.standardize else rule.scale
+    )
+    places = slice(first, first + rule.n_slopes)
+    return LinearPrior(places, np.tile(spread**-2, rule.k_groups**2), rule.free_slopes, None)
 
 
 class TablePrior:
@@ -216,7 +272,8 @@ class TablePrior:
 
     def relabelled(self, coordinates: Floats, order: Integers) -> Floats:
         """Return the coordinates after old group `order[k]` becomes group k."""
-        return self.coordinates(self.values(coordinates)[:, self.rule.permutation(order)])
+        positions = self.rule.permutation(order)[self.rule.n_slopes :] - self.rule.n_slopes
+        return self.coordinates(self.values(coordinates)[:, positions])
 
     def log_density(self, values: Floats) -> Floats:
         """Return the log prior density in the coordinates, for rows of values."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc, ndtr, ndtri
+from scipy.special import chdtrc, ndtri
 
 from sgdyn._base.parallel import thread_map
 from sgdyn._base.types import Floats, Integers
@@ -16,15 +16,15 @@ def quantile_residuals(likelihood: Likelihood, values: Floats) -> Floats:
     If the model is right, a variable's residuals are independent standard normals.
     """
     filtered = likelihood.membership(values).filtered
-    means, deviations = likelihood.emission.marginals(values)
+    means = likelihood.emission.means(values)
     residuals = np.empty((likelihood.panel.n_steps, means.shape[1]))
 
     def fill(steps: Integers) -> None:
         forecast = likelihood.arrivals(values, filtered, steps).forecast
-        rows = likelihood.panel.rows(steps)
+        rows = likelihood.shifted_rows(values, steps)
         # Working in the nearer tail keeps large positive residuals from rounding to infinity.
         side = np.where(rows > forecast @ means, -1, 1)
-        tails = ndtr(side[:, None] * (rows[:, None] - means) / deviations)
+        tails = likelihood.emission.tails(values, rows, side, seed=int(steps[0]))
         tail = np.einsum("nk,nkp->np", forecast, tails)
         residuals[steps] = side * ndtri(tail.clip(1e-300, 1 - 1e-16))
 

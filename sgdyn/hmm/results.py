@@ -13,7 +13,8 @@ from sgdyn._base.formulas import caller_context
 from sgdyn._base.model import unsupported
 from sgdyn._base.summary import Summary
 from sgdyn._base.types import Floats, Integers, Seed
-from sgdyn.hmm import newdata, outcomes, plots, residuals, summary, switching
+from sgdyn.hmm import effects, newdata, outcomes, plots, residuals, summary, switching
+from sgdyn.hmm.barrier_plot import plot_barriers
 from sgdyn.hmm.estimates import GroupEstimates
 from sgdyn.hmm.likelihood import Membership
 
@@ -27,6 +28,9 @@ class GroupResults(GroupEstimates):
     _LASTING: ClassVar[tuple[str, ...]] = ("llf", "llnull", "_sizes", "_autocorrelation")
 
     get_prediction = unsupported
+    odds_ratios = effects.odds_ratios
+    average_effects = effects.average_effects
+    plot_barriers = plot_barriers
     plot_profiles = plots.plot_profiles
     plot_transitions = plots.plot_transitions
     plot_membership = plots.plot_membership
@@ -256,7 +260,8 @@ class GroupResults(GroupEstimates):
         Parameters
         ----------
         exog : DataFrame or array, optional
-            New rows, in the form that the model was built from. By default, the sample.
+            New rows, in the form that the model was built from, with any controls and transition
+            covariates as columns. By default, the sample.
         which : {"smoothed", "filtered"}, default "smoothed"
             Given all of the firm's rows in `exog`, or those up to each period.
         entity, time : str or array, optional
@@ -276,6 +281,8 @@ class GroupResults(GroupEstimates):
         self, steps: int = 1, which: str = "membership", *, alpha: float = 0.05, exog: Any = None
     ) -> pd.DataFrame:
         """Forecast each firm for the periods after its last row.
+
+        Controls and covariates keep their last values, and time effects the sample's last.
 
         Parameters
         ----------
@@ -309,8 +316,8 @@ class GroupResults(GroupEstimates):
         Parameters
         ----------
         n_firms, n_periods : int, optional
-            The size of a balanced panel. With neither, the panel has the input's rows, gaps and
-            missing cells.
+            The size of a balanced panel, whose controls and covariates are at their means. With
+            neither, the panel has the input's rows, gaps, missing cells and regressors.
         rng : int or Generator, optional
 
         Returns

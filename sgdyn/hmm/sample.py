@@ -1,7 +1,7 @@
 """The estimation sample: the checks that it must pass, and what is known of it without its rows."""
 
 from collections.abc import Hashable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -13,11 +13,16 @@ from sgdyn._native import hmm_kernels
 from sgdyn.hmm.layout import TiledPanel, ranges
 from sgdyn.hmm.panel import Panel
 from sgdyn.hmm.periods import PeriodGrid
+from sgdyn.hmm.regressors import Regressors, refuse_explained
 
 MOST_PERIODS_BY_PERIOD = 1000
 # Squares, and products of four standardised values, must not overflow.
 _LARGEST_VALUE = 1e70
 _SMALLEST_SPREAD = 1e-70
+_LARGEST_COUNT = 1e9
+# Each step of EM solves for all the controls' slopes at once.
+MOST_CONTROL_SLOPES = 1000
+MOST_TIME_EFFECTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -40,9 +45,17 @@ class Sample:
     first_unlinked_period: int
     # Each variable's largest share of its sum of squares that comes from one row
     leverage: Floats
+    controls: Regressors = field(default_factory=Regressors)
+    covariates: Regressors = field(default_factory=Regressors)
+    # The moves whose covariates come from an earlier period, or from the mean
+    n_carried: int = 0
+    # With time effects, how many rows show each variable in each period
+    cells: Integers | None = None
+    # With counts, each one's largest value
+    largest: Floats | None = None
 
     @classmethod
-    def of(cls, panel: Panel) -> Self:
+    def of(cls, panel: Panel, emission: str = "normal", time_effects: bool = False) -> Self:
         """Describe a panel, refusing variables that no group model could use."""
         names, rows = panel.variables, panel.values[panel.observed_rows]
         if len(names) > hmm_kernels.MOST_VARIABLES:
@@ -51,34 +64,20 @@ class Sample:
             )
         _refuse_huge_values(panel)
         missing = np.isnan(rows)
-        center, scale, leverage = np.empty((3, len(names)))
-        for j, name in enumerate(names):
-            column = rows[:, j][~missing[:, j]]
-            if not column.size:
-                raise ValueError(f"Column {show(name)} is missing in every row. Leave it out.")
-            require_full_rank(column[:, None], [name], center=True)
-            center[j], scale[j] = column.mean(), column.std()
-            if scale[j] < _SMALLEST_SPREAD:
-                raise ValueError(f"Column {show(name)} varies by only {scale[j]:.3g}. Rescale it.")
-            low, high = column.min(), column.max()
-            if len(column) > 10 and ((column == low) | (column == high)).all():
-                raise ValueError(
-                    f"Column {show(name)} takes only the values {low:.10g} and {high:.10g}, on "
-                    "which normal groups collapse. Leave it out, and compare the groups on it "
-                    "with test_outcome."
-                )
-            leverage[j] = (max(high - center[j], center[j] - low) / scale[j]) ** 2 / len(column)
-        complete = rows[~missing.any(axis=1)] if missing.any() else rows
-        if len(complete) > 2 * len(names):
-            varying = (complete != complete[0]).any(axis=0)
-            require_full_rank(
-                complete if varying.all() else complete[:, varying], names[varying], center=True
-            )
+        for j in np.flatnonzero(missing.all(axis=0)):
+            raise ValueError(f"Column {show(names[j])} is missing in every row. Leave it out.")
+        center, scale, leverage = np.array([[0.0], [1.0], [0.0]]).repeat(len(names), axis=1)
+        if emission == "counts":
+            _require_counts(panel)
+        else:
+            center, scale, leverage = _units(rows, names, robust=emission == "t")
         n_periods = int((panel.first_periods + panel.lengths).max())
         steps = panel.observed_steps
         periods = ranges(panel.first_periods, panel.lengths)
         moves = (np.diff(steps) == 1) & ~np.isin(steps[1:], np.cumsum(panel.lengths))
         linked = np.bincount(periods[steps[1:][moves]], minlength=n_periods + 1)[1:] > 0
+        controls, cells = _describe_shift(panel, periods[steps], time_effects)
+        covariates, n_carried = _describe_covariates(panel)
         return cls(
             variables=names,
             entity_name=panel.entity.name,
@@ -94,6 +93,11 @@ class Sample:
             n_missing_cells=int(missing.sum()),
             first_unlinked_period=int(linked.argmin()) + 1,
             leverage=leverage,
+            controls=controls,
+            covariates=covariates,
+            n_carried=n_carried,
+            cells=cells,
+            largest=np.nanmax(rows, axis=0) if emission == "counts" else None,
         )
 
     @property
@@ -128,15 +132,22 @@ class Sample:
     def standardize(self, panel: Panel) -> Floats:
         """Return a panel's observed rows in this sample's standard units."""
         _refuse_huge_values(panel)
+        if self.largest is not None:
+            _require_counts(panel)
         rows = panel.values[panel.observed_rows]
         rows -= self.center
         rows /= self.scale
         return rows
 
+    def regressors(self, panel: Panel) -> tuple[Floats, Floats]:
+        """Return each step's controls and covariates in standard units, NaN where it has none."""
+        controls, covariates = panel.by_step(panel.controls), panel.by_step(panel.covariates)
+        return self.controls.standardize(controls), self.covariates.standardize(covariates)
+
     def tile(self, panel: Panel) -> TiledPanel:
         """Lay a panel out for the kernels."""
-        rows = self.standardize(panel)
-        return TiledPanel(rows, panel.observed_steps, panel.lengths, panel.first_periods)
+        chains = panel.observed_steps, panel.lengths, panel.first_periods
+        return TiledPanel(self.standardize(panel), *chains, *self.regressors(panel))
 
     def state(self) -> dict[str, Any]:
         """Return what `from_state` needs."""
@@ -145,7 +156,88 @@ class Sample:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         """Undo `state`."""
-        return replace(cls(**state), grid=PeriodGrid(**state["grid"]))
+        parts: dict[str, Any] = {
+            name: Regressors(**state.get(name, {})) for name in ("controls", "covariates")
+        }
+        parts["grid"] = PeriodGrid(**state["grid"])
+        return cls(**state | parts)
+
+
+def _units(rows: Floats, names: pd.Index, robust: bool) -> Floats:
+    """Return each variable's centre, scale and leverage, refusing what groups would collapse on."""
+    missing = np.isnan(rows)
+    center, scale, leverage = units = np.empty((3, len(names)))
+    for j, name in enumerate(names):
+        column = rows[:, j][~missing[:, j]]
+        require_full_rank(column[:, None], [name], center=True)
+        center[j], scale[j] = column.mean(), column.std()
+        if scale[j] < _SMALLEST_SPREAD:
+            raise ValueError(f"Column {show(name)} varies by only {scale[j]:.3g}. Rescale it.")
+        low, high = column.min(), column.max()
+        if len(column) > 10 and ((column == low) | (column == high)).all():
+            raise ValueError(
+                f"Column {show(name)} takes only the values {low:.10g} and {high:.10g}, on "
+                "which normal groups collapse. Leave it out, and compare the groups on it "
+                "with test_outcome."
+            )
+        leverage[j] = (max(high - center[j], center[j] - low) / scale[j]) ** 2 / len(column)
+        # Outliers must not set the units in which the prior and the starts are stated.
+        if robust and np.diff(ends := np.quantile(column, [0.05, 0.95])) > _SMALLEST_SPREAD:
+            center[j], scale[j], leverage[j] = (
+                column.clip(*ends).mean(),
+                column.clip(*ends).std(),
+                0,
+            )
+    complete = rows[~missing.any(axis=1)] if missing.any() else rows
+    if len(complete) > 2 * len(names):
+        varying = (complete != complete[0]).any(axis=0)
+        require_full_rank(
+            complete if varying.all() else complete[:, varying], names[varying], center=True
+        )
+    return units
+
+
+def _require_counts(panel: Panel) -> None:
+    values, labels = panel.values, pd.DataFrame(panel.values, panel.index, panel.variables)
+    problem = f"a count must be a whole number from 0 to {_LARGEST_COUNT:,.0f}."
+    refuse_cells(
+        (values < 0) | (values % 1 > 0) | (values > _LARGEST_COUNT), values, labels, problem
+    )
+
+
+def _describe_shift(
+    panel: Panel, periods: Integers, time_effects: bool
+) -> tuple[Regressors, Integers | None]:
+    """Check the controls and the time effects, given the period of each observed row."""
+    if panel.controls is None and not time_effects:
+        return Regressors(), None
+    p = len(panel.variables)
+    table = pd.DataFrame(panel.values[panel.observed_rows], columns=panel.variables)
+    controls, cells = Regressors(), None
+    if time_effects:
+        if (size := p * (periods.max() + 1)) > MOST_TIME_EFFECTS:
+            raise ValueError(
+                f"There would be {size:,} time effects; the limit is {MOST_TIME_EFFECTS:,}."
+            )
+        cells = np.array([np.bincount(periods, own) for own in table.notna().to_numpy().T], int).T
+    if panel.controls is not None:
+        given = panel.controls.iloc[panel.observed_rows].reset_index(drop=True)
+        most = min(hmm_kernels.MOST_CONTROLS, MOST_CONTROL_SLOPES // p)
+        controls = Regressors.of(given.columns, given.to_numpy(), "controls", most)
+        for name in given.columns.intersection(panel.variables):
+            raise ValueError(f"Column {show(name)} is both a variable and a control.")
+        table = pd.concat([given, table], axis=1)
+    refuse_explained(table, periods if time_effects else None)
+    return controls, cells
+
+
+def _describe_covariates(panel: Panel) -> tuple[Regressors, int]:
+    if panel.covariates is None:
+        return Regressors(), 0
+    leaving = np.delete(panel.by_step(panel.covariates), np.cumsum(panel.lengths) - 1, axis=0)
+    known = ~np.isnan(leaving).any(axis=1)
+    what, most = "transition covariates", hmm_kernels.MOST_COVARIATES
+    return Regressors.of(panel.covariates.columns, leaving[known], what, most), int((~known).sum())
 
 
 def _refuse_huge_values(panel: Panel) -> None:
@@ -157,13 +249,15 @@ def _refuse_huge_values(panel: Panel) -> None:
 def explain_collapse(sample: Sample, panel: Panel, k_groups: int) -> str:
     """Say why every run of EM may have ended in a collapsed group."""
     message = f"The data do not support {k_groups} groups: in every run, one of them collapsed"
+    if sample.largest is not None:
+        return f"{message} to next to no rows. Use fewer groups."
     rows = pd.DataFrame(panel.values[panel.observed_rows])
     if (j := sample.outlying_variable) is not None:
         row = (rows[j] - sample.center[j]).abs().idxmax()
         return (
             f"{message}, probably on an outlier. Column {show(panel.variables[j])} is "
             f"{rows[j][row]:.10g} in row {show(panel.index[panel.observed_rows[row]])}. Correct "
-            "that cell, set it to NaN, or take logarithms."
+            "that cell, set it to NaN, take logarithms, or use family='t'."
         )
     commonest = [column.value_counts(normalize=True).head(1) for _, column in rows.items()]
     j = int(np.argmax([share.iloc[0] for share in commonest]))

@@ -15,6 +15,8 @@ from sgdyn.hmm.likelihood import Likelihood
 from sgdyn.hmm.starts import Parent, Starts
 
 DEFAULT_STARTS = 96
+# For an M-step that runs in Python
+INTERPRETED_STARTS = 16
 _TASKS_PER_ROUND = 8
 _PLAIN_ITERATIONS = 12
 _MOST_ITERATIONS = 300
@@ -26,6 +28,7 @@ _MOST_ROUNDS = 40
 # A larger panel is searched on a sample of about this many rows, or this many for each value.
 _SAMPLE_ROWS = 10_000
 _SAMPLE_ROWS_PER_VALUE = 2
+_INTERPRETED_SAMPLE_ROWS = 100_000
 _MOST_SAMPLES = 5
 # A sample's maxima within this of its best are climbed on the whole panel.
 _RIVAL_GAP = 50
@@ -83,6 +86,8 @@ def search(
 ) -> Search:
     """Search a panel, or samples of it until one brings no better maximum of the whole."""
     wanted = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_VALUE * likelihood.emission.size)
+    if likelihood.emission.interpreted:
+        wanted = _INTERPRETED_SAMPLE_ROWS
     sample = likelihood.sample(wanted, rng)
     if sample is likelihood:
         return _explore(likelihood, n_starts, rng, n_jobs, progress)

@@ -18,11 +18,12 @@ from sgdyn._base.parallel import Progress, run_tasks
 from sgdyn._base.plots import figure
 from sgdyn._base.summary import Summary, Table
 from sgdyn._base.types import Floats, Integers, Seed
-from sgdyn.hmm import information, search
+from sgdyn.hmm import search
 from sgdyn.hmm.likelihood import Likelihood
 from sgdyn.hmm.ml_results import MLResults
 from sgdyn.hmm.model import CollapseError, StrategicGroupHMM
 from sgdyn.hmm.prior import GroupPrior
+from sgdyn.hmm.support import require_support
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -199,6 +200,8 @@ def select_groups(
     rivals = [model._with(**dict(zip(options, each, strict=True))) for each in product(*choices)]
     if not rivals:
         raise ValueError("There is no model to fit: k_groups, dynamics or covariance is empty.")
+    if marginal_likelihood:
+        require_support(["fit_gibbs"], model.family, model.dynamics)
     generator = np.random.default_rng(rng)
     n_firms = model._likelihood.panel.n_firms
     folds = min(require_integer("folds", folds, 0), n_firms)
@@ -278,14 +281,14 @@ def _score_fold(
     training, testing = (
         likelihood.on(likelihood.panel.select(np.flatnonzero(firms))) for firms in (~fold, fold)
     )
-    modes = search.search(training, _STARTS_PER_FOLD, rng, 1, progress.silent()).modes
+    starts = _STARTS_PER_FOLD // (4 if likelihood.emission.interpreted else 1)
+    modes = search.search(training, starts, rng, 1, progress.silent()).modes
     if not modes:
         return np.full(testing.panel.n_firms, np.nan)
     values, rule = modes[0].values, likelihood.rule
     with training.at(values) as engine:
-        counts = information.departures(training, engine.expect())
+        trials = rule.counts(engine.expect()[1]).sum(axis=1, keepdims=True)
     # Half a move more of each kind keeps one that the other firms never made from being impossible.
-    rule.table(values)[:] = rule.complete(
-        (counts + 0.5) / (counts + 0.5).sum(axis=1, keepdims=True)
-    )
+    table = rule.table(values)
+    table[:] = rule.complete((trials * table + 0.5) / (trials + rule.k_groups / 2))
     return np.add.reduceat(testing.membership(values).loglike, testing.panel.first_steps)

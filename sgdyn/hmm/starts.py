@@ -9,6 +9,7 @@ from sgdyn._native import hmm_kernels
 from sgdyn.hmm.likelihood import Likelihood
 
 _STAYING = 0.9
+_POOLED_ITERATIONS = 4
 
 
 class Start(NamedTuple):
@@ -32,7 +33,6 @@ class Starts:
         self.likelihood, self.k_groups = likelihood, likelihood.k_groups
         panel, k = likelihood.panel, likelihood.k_groups
         steps = np.flatnonzero(panel.observed)
-        self.rows = np.nan_to_num(panel.rows(steps))
         self.cells = panel.cell_of_step[steps]
         # Rows of a firm resemble each other, so they move together; a long series is cut up.
         stretch = max(panel.n_steps // (10 * k), 1)
@@ -44,9 +44,16 @@ class Starts:
         self.n_units = self.units[-1] + 1
         matrix = _STAYING * np.eye(k) + (1 - _STAYING) / k
         self.sticky = likelihood.rule.join(np.full(k, 1 / k), matrix)
-        self.neutral = np.r_[
-            likelihood.emission.around(np.zeros((k, panel.n_variables))), self.sticky
-        ]
+        emission = likelihood.emission
+        self.neutral = np.r_[emission.around(np.zeros((k, panel.n_variables))), self.sticky]
+        if emission.shift:
+            # Groups that are all alike stay so, and give the shift of the pooled regression.
+            engine = likelihood.engine()
+            if engine.set(self.neutral) and engine.em(_POOLED_ITERATIONS, 0) == _POOLED_ITERATIONS:
+                emission.effects(self.neutral)[:] = emission.effects(engine.get())
+        rows = likelihood.shifted_rows(self.neutral, steps)
+        self.rows = emission.features(rows)
+        self.centres = np.nan_to_num(rows) if emission.interpreted else self.rows
 
     def place(self, engine: hmm_kernels.Engine, start: Start) -> bool:
         """Set an engine to a start, or return False if a group of it has collapsed."""
@@ -104,13 +111,15 @@ class Starts:
     def scattered(self, rng: np.random.Generator) -> Start:
         """Centre each group on a row, preferring rows far from those already picked."""
         distances = np.ones(len(self.rows))
-        centres = np.empty((self.k_groups, self.rows.shape[1]))
+        picked = np.empty(self.k_groups, dtype=np.intp)
         for k in range(self.k_groups):
             cumulative = distances.cumsum()
-            centres[k] = self.rows[cumulative.searchsorted(rng.random() * cumulative[-1])]
-            new = np.linalg.norm(self.rows - centres[k], axis=1)
+            picked[k] = cumulative.searchsorted(rng.random() * cumulative[-1])
+            new = np.linalg.norm(self.rows - self.rows[picked[k]], axis=1)
             distances = np.minimum(distances, new) if k else new
-        return Start(np.r_[self.likelihood.emission.around(centres), self.sticky])
+        emission, values = self.likelihood.emission, self.neutral.copy()
+        emission.by_group(values)[:] = emission.by_group(emission.around(self.centres[picked]))
+        return Start(values)
 
     def _split(self, groups: Integers, old: int, new: int, rng: np.random.Generator) -> None:
         """Move one end of a group, along a variable or a random direction, to a new group."""

@@ -10,8 +10,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from sgdyn._base.summary import WIDTH, Summary, Table, facts_table
+from sgdyn._base.summary import (
+    WIDTH,
+    Summary,
+    Table,
+    facts_table,
+    interval_header,
+    number,
+    wrapped_table,
+)
 from sgdyn._base.types import Floats
+from sgdyn.hmm.count_emission import Counts
 
 if TYPE_CHECKING:
     from sgdyn.hmm.results import GroupResults
@@ -33,7 +42,8 @@ def summarize(result: GroupResults, title: str, alpha: float) -> Summary:
     facts = {
         "Groups": str(model.k_groups),
         "Dynamics": model._rule.description,
-        "Covariance": model.covariance,
+        **({} if model.family == "normal" else {"Family": model.family}),
+        **({"Kernel": model.kernel} if model.kernel else {"Covariance": model.covariance}),
         "Firms": f"{sample.n_firms:,}",
         "Rows": f"{sample.n_rows:,}",
         "Periods": f"{first} to {last}",
@@ -49,7 +59,11 @@ def summarize(result: GroupResults, title: str, alpha: float) -> Summary:
         spell = _precision(means[:, j])
         cells = zip(_with_intervals(means[:, j], spell), deviations[:, j], strict=True)
         profiles.append((str(name), [[*cell, f"({spell(sd)})"] for cell, sd in cells]))
-    tables += _by_group(f"Profiles: means, {level} and (standard deviations)", "", groups, profiles)
+    spreads = "scales" if model.family == "t" else "standard deviations"
+    tables += _by_group(f"Profiles: means, {level} and ({spreads})", "", groups, profiles)
+    if isinstance(model._emission, Counts):
+        tables += _count_parameters(result, model._emission, groups, alpha, level)
+    tables += _shift(result, alpha, level)
 
     has_errors = np.isfinite(means).all()
     tables += _by_group(f"Sizes, with {level}", "", groups, _sizes(result, alpha, has_errors))
@@ -58,7 +72,9 @@ def summarize(result: GroupResults, title: str, alpha: float) -> Summary:
         if model.dynamics == "markov" and has_errors:
             index, lower, upper = result.interval("mobility", alpha).iloc[0]
             notes.append(f"Shorrocks' mobility index is {index:.3f} [{lower:.3f}, {upper:.3f}].")
-    return Summary(tables, notes + _data_notes(result))
+    if model._rule.n_slopes:
+        tables.append(_odds_ratios(result, alpha))
+    return Summary(tables, notes + _option_notes(result, alpha) + _data_notes(result))
 
 
 def group_label(group: object) -> str:
@@ -66,10 +82,13 @@ def group_label(group: object) -> str:
     return f"group {group}" if isinstance(group, int | np.integer) else str(group)
 
 
-def _precision(rows: Floats) -> Callable[[float], str]:
-    """Return a formatter with two digits of the narrowest of some (estimate, lower, upper)."""
+def _precision(rows: Floats, least: float = 0.01) -> Callable[[float], str]:
+    """Return a formatter with two digits of the narrowest of some (estimate, lower, upper).
+
+    It has two digits of `least` times the largest number, too.
+    """
     largest = np.nanmax(abs(rows))
-    margin = np.fmin.reduce(np.r_[(rows[:, 2] - rows[:, 1]) / 2, largest / 100])
+    margin = np.fmin.reduce(np.r_[(rows[:, 2] - rows[:, 1]) / 2, largest * least])
     decimals = int(max(1 - np.floor(np.log10(max(margin, largest * 1e-9, 1e-300))), 0))
     if largest >= 1e7 or largest < 1e-4:
         return lambda value: f"{value:.3e}"
@@ -110,7 +129,89 @@ def _transitions(result: GroupResults, groups: list[str], alpha: float, level: s
         (label, _with_intervals(row, "{:.3f}".format))
         for label, row in zip(labels, rows, strict=True)
     ]
-    return _by_group(f"Transition probabilities, with {level}", "from \\ to", groups, entries)
+    where = " at the covariates' means" if result.model._rule.n_slopes else ""
+    return _by_group(
+        f"Transition probabilities{where}, with {level}", "from \\ to", groups, entries
+    )
+
+
+def _odds_ratios(result: GroupResults, alpha: float) -> Table:
+    table = result.odds_ratios(alpha, per="sd")
+    table.insert(0, "per_unit", result.odds_ratios(alpha).slope)
+    evidence = "P(>1)" if "probability" in table else "P>|z|"
+    rows = [
+        [f"{source} to {target}: {name}", *map(number, row.iloc[:4]), f"{row.iloc[-1]:.3f}"]
+        for (source, target, name), row in table.iterrows()
+    ]
+    header = ["move: covariate", "slope", "odds ratio", *interval_header(alpha), evidence]
+    return wrapped_table(
+        rows, header, "Moves against staying: slopes a unit, odds ratios a standard deviation"
+    )
+
+
+def _shift(result: GroupResults, alpha: float, level: str) -> list[Table]:
+    variables, tables = list(map(str, result.model._sample.variables)), []
+    for name, title in (("control_effects", "Controls: slopes"), ("time_effects", "Time effects")):
+        labels = getattr(result, name).index
+        limits = result.interval(name, alpha).to_numpy().reshape(len(labels), len(variables), 3)
+        if len(labels):
+            columns = [_with_intervals(own, _precision(own, 1)) for own in limits.swapaxes(0, 1)]
+            entries = [
+                (str(label), [[line.replace("nan", "-") for line in cell] for cell in cells])
+                for label, *cells in zip(labels, *columns, strict=True)
+            ]
+            tables += _by_group(f"{title}, with {level}", "", variables, entries)
+    return tables
+
+
+def _count_parameters(
+    result: GroupResults, emission: Counts, groups: list[str], alpha: float, level: str
+) -> list[Table]:
+    names, limits = (
+        result.model._sample.variables,
+        result.conf_int(alpha).T.iloc[:, : emission.size],
+    )
+    by_value = emission.by_group(np.vstack([result._values[: emission.size], limits])).T
+    entries: list[Entry] = [
+        (f"{role}: {counts}", _with_intervals(rows, lambda value: number(value, 3)))
+        for (role, counts), rows in zip(emission.labels(list(names)), by_value, strict=True)
+    ]
+    covariances = result.covariances
+    for j, k in emission.model.blank.pairs:
+        sizes = np.sqrt(covariances[:, j, j] * covariances[:, k, k]) + 1e-300
+        cells = [[f"{value:z.3f}"] for value in covariances[:, j, k] / sizes]
+        entries.append((f"correlation: {names[j]}, {names[k]}", cells))
+    return _by_group(f"Count parameters, with {level}", "", groups, entries)
+
+
+def _option_notes(result: GroupResults, alpha: float) -> list[str]:
+    model, emission, notes = result.model, result.model._emission, []
+    at_limit = emission.held(result._values)[0].any()
+    if model.family == "t":
+        df, lower, upper = result.interval("tail_df", alpha).iloc[0]
+        notes.append(
+            f"The t distribution has {df:.2f} [{lower:.2f}, {upper:.2f}] degrees of freedom."
+        )
+        if at_limit:
+            notes[-1] += f" That is their limit{': the normal family would do' * bool(df > 2)}."
+    if emission.shift:
+        where = ["in the average period"] * model.time_effects
+        where += ["at the controls' means"] * bool(model._sample.controls)
+        notes.append(f"The profiles are those {' and '.join(where)}.")
+    if isinstance(emission, Counts):
+        if at_limit:
+            notes.append(
+                "A count parameter without an interval is at its limit, or belongs to a count that "
+                "its group never shows. Another family may suit better."
+            )
+        if bound := [
+            group_label(group) for group in model.groups[emission.on_bound(result._values)]
+        ]:
+            notes.append(
+                f"The dependence is on the kernel's bound in {', '.join(bound)}, so its interval "
+                "there is a rough guide at best. The Gaussian copula has no such bound."
+            )
+    return notes
 
 
 def _by_group(title: str, corner: str, groups: list[str], entries: Sequence[Entry]) -> list[Table]:
@@ -137,17 +238,19 @@ def _by_group(title: str, corner: str, groups: list[str], entries: Sequence[Entr
 
 def _data_notes(result: GroupResults) -> list[str]:
     sample, notes = result.model._sample, []
+    needed = "an entity, a time" + ", a control" * bool(sample.controls)
     counts = {
-        "Rows left out for lack of an entity, a time or any variable": sample.n_dropped_rows,
+        f"Rows left out for lack of {needed} or any variable": sample.n_dropped_rows,
         "Unobserved periods inside firms' histories": sample.n_gaps,
         "Missing cells in rows that were used": sample.n_missing_cells,
+        "Moves whose covariates are an earlier period's, or the means": sample.n_carried,
     }
     notes += [f"{what}: {count:,}." for what, count in counts.items() if count]
     if (outlying := sample.outlying_variable) is not None:
         notes.append(
             f"One row holds {sample.leverage[outlying]:.0%} of the variance of "
-            f"{sample.variables[outlying]}, and may have taken a group. Check that cell, or take "
-            "logarithms."
+            f"{sample.variables[outlying]}, and may have taken a group. Check that cell, take "
+            "logarithms, or use family='t'."
         )
     for group, size in result.sizes.items():
         if size < 0.5:

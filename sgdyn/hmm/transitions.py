@@ -1,6 +1,7 @@
 """How firms move between groups."""
 
 from collections.abc import Hashable, Sequence
+from itertools import product
 from typing import ClassVar
 
 import numpy as np
@@ -13,20 +14,27 @@ from sgdyn.hmm.layout import TiledPanel
 class Markov:
     """One transition matrix for all firms and periods, and the base of the other rules.
 
-    A rule's values end the model's. They form a table of probability vectors: the first period's
-    distribution, then the rows of each matrix. `sources` gives the row that each row repeats:
-    itself if it is free, -1 if it is fixed.
+    A rule's values end the model's. After its slopes on covariates, if any, they form a table of
+    probability vectors: the first period's distribution, then the rows of each matrix. `sources`
+    gives the row that each row repeats: itself if it is free, -1 if it is fixed.
     """
 
     description: ClassVar[str] = "Markov"
     frozen: ClassVar[bool] = False
     origin: ClassVar[bool] = False
+    # EM takes this times half the squared slopes off the log-likelihood.
+    ridge: ClassVar[float] = 0.0
+    covariates: Sequence[Hashable] = ()
+    scale: Floats = np.empty(0)
 
     def __init__(self, k_groups: int, periods: Sequence[Hashable]) -> None:
         self.k_groups, self.periods = k_groups, periods
         self.n_matrices = self._count_matrices()
         self.sources = self._sources()
-        self.size = len(self.sources) * k_groups
+        self.table_size = len(self.sources) * k_groups
+        self.n_slopes = k_groups**2 * len(self.covariates)
+        self.size = self.n_slopes + self.table_size
+        self.free_slopes = np.flatnonzero(np.repeat(1 - np.eye(k_groups), len(self.covariates)))
         self.free_rows = np.flatnonzero(self.sources == np.arange(len(self.sources)))
 
     def _count_matrices(self) -> int:
@@ -43,7 +51,12 @@ class Markov:
         """Return which matrix governs the move into each of some periods."""
         return np.zeros_like(periods)
 
-    def compile(self, panel: TiledPanel, prior_counts: Floats | None = None) -> hmm_kernels.Tables:
+    def compile(
+        self,
+        panel: TiledPanel,
+        prior_counts: Floats | None = None,
+        prior_precision: Floats | None = None,
+    ) -> hmm_kernels.Transitions:
         """Return the compiled counterpart."""
         by_cell = None
         if self.n_matrices > 1:
@@ -54,8 +67,17 @@ class Markov:
         )
 
     def table(self, values: np.ndarray) -> np.ndarray:
-        """View the rule's values, as (..., row, group)."""
-        return values[..., -self.size :].reshape(*values.shape[:-1], -1, self.k_groups)
+        """View the probabilities, as (..., row, group)."""
+        return values[..., -self.table_size :].reshape(*values.shape[:-1], -1, self.k_groups)
+
+    def slopes(self, values: np.ndarray) -> np.ndarray:
+        """View the slopes, as (..., from, to, covariate)."""
+        shape = *values.shape[:-1], self.k_groups, self.k_groups, len(self.covariates)
+        return values[..., -self.size : -self.table_size].reshape(shape)
+
+    def penalty(self, values: Floats) -> float:
+        """Return what EM takes off the log-likelihood."""
+        return self.ridge * float(np.square(self.slopes(values)).sum()) / 2
 
     def initial(self, values: np.ndarray) -> np.ndarray:
         """Return the distribution of a firm's first group."""
@@ -66,10 +88,34 @@ class Markov:
         rows = self.table(values)[..., 1 : 1 + self.n_matrices * self.k_groups, :]
         return rows.reshape(*values.shape[:-1], self.n_matrices, self.k_groups, self.k_groups)
 
+    def matrices_at(self, values: Floats, periods: Integers, covariates: Floats) -> Floats:
+        """Return the matrix of the move into each period, from the covariates before it."""
+        floor = hmm_kernels.LEAST_PROBABILITY * (not self.frozen)
+        return np.maximum(self.matrices(values), floor)[self.matrix_into(periods)]
+
+    def counts(self, totals: Floats) -> Floats:
+        """Return an E-step's counts behind each row of the table, pooled where rows repeat."""
+        counts = np.zeros((len(self.sources) + 1, self.k_groups))
+        np.add.at(counts, self.sources, self.table(totals[: self.table_size]))
+        return counts[self.sources] * (self.sources >= 0)[:, None]
+
+    def expected_counts(self, values: Floats, totals: Floats) -> Floats:
+        """Return the counts that the values predict, given an E-step's departures."""
+        trials = self.counts(totals).sum(axis=1, keepdims=True)
+        return trials * np.maximum(self.table(values), hmm_kernels.LEAST_PROBABILITY)
+
+    def gradient(self, values: Floats, totals: Floats) -> Floats:
+        """Return the log-likelihood's gradient from an E-step's totals."""
+        return totals / np.maximum(values[-self.size :], hmm_kernels.LEAST_PROBABILITY)
+
+    def slope_gradients(self, values: Floats, totals: Floats) -> Floats:
+        """Return the penalised gradient in each free slope, in standard errors."""
+        return np.empty(0)
+
     def join(self, initial: Floats, matrix: Floats) -> Floats:
         """Return the values that come closest to one initial distribution and one matrix."""
         table = np.vstack([initial, *[matrix] * self.n_matrices, initial])[: len(self.sources)]
-        return self.complete(table).ravel()
+        return np.r_[np.zeros(self.n_slopes), self.complete(table).ravel()]
 
     def complete(self, table: Floats) -> Floats:
         """Fill in the rows of a table that follow from the free ones."""
@@ -82,7 +128,10 @@ class Markov:
 
     def names(self, groups: Sequence[Hashable]) -> list[str]:
         """Name every value."""
-        return [f"initial[{group}]" for group in groups] + [
+        slopes = product(groups, groups, self.covariates)
+        names = ["slope[{}, {}, {}]".format(*keys) for keys in slopes]
+        names += [f"initial[{group}]" for group in groups]
+        return names + [
             f"transition[{prefix}{source}, {target}]"
             for prefix in self._matrix_prefixes()
             for source in groups
@@ -97,7 +146,8 @@ class Markov:
         positions = self.table(np.arange(self.size))[:, order]
         rows = positions[1 : 1 + self.n_matrices * self.k_groups]
         rows[:] = rows.reshape(self.n_matrices, self.k_groups, -1)[:, order].reshape(rows.shape)
-        return positions.ravel()
+        slopes = self.slopes(np.arange(self.size))[order][:, order]
+        return np.r_[slopes.ravel(), positions.ravel()]
 
     def simulate(self, values: Floats, panel: TiledPanel, rng: np.random.Generator) -> Integers:
         """Draw a group for each step of a panel."""

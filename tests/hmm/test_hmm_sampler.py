@@ -9,9 +9,9 @@ from scipy import stats
 from scipy.special import betaln, logsumexp, softmax
 
 from sgdyn import GroupPrior, StrategicGroupHMM
-from sgdyn.hmm.emissions import Normal
 from sgdyn.hmm.layout import TiledPanel
 from sgdyn.hmm.likelihood import Likelihood
+from sgdyn.hmm.normal import Normal
 from sgdyn.hmm.posterior import Posterior
 from sgdyn.hmm.transitions import RULES
 

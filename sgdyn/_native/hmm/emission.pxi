@@ -11,14 +11,14 @@ cdef class Component:
     cdef double* values
     cdef list memory
 
-    cdef bint prepare(self) noexcept nogil:
+    cdef bint prepare(self) except -1 nogil:
         """Derive what a pass needs from `values`, or return False if they are invalid."""
         return False
 
     cdef void finish(self, double* totals, double* scratch) noexcept nogil:
         """Add to `totals` what a part's pass has left in `scratch`."""
 
-    cdef bint maximize(self, const double* totals) noexcept nogil:
+    cdef bint maximize(self, const double* totals) except -1 nogil:
         """Take the M-step, or return False if a group has collapsed."""
         return False
 
@@ -37,6 +37,10 @@ cdef class Emission(Component):
         self, Py_ssize_t tile, const double* weights, double* totals, double* scratch, bitgen_t* rng
     ) noexcept nogil:
         """Add a tile to the totals. What is unobserved is drawn if `rng` is set, else averaged."""
+
+    cdef bint regroup(self, const double* totals) except -1 nogil:
+        """Fit the groups' own values to a start's rows, or return False if one has collapsed."""
+        return False
 
     cdef void reassign(
         self, Py_ssize_t cell, Py_ssize_t old, Py_ssize_t new, double* totals

@@ -107,7 +107,8 @@ cdef class Engine:
     def em(self, Py_ssize_t iterations, double tol):
         """Iterate until one gains less than a positive `tol`, and return how many were done.
 
-        `loglike` is then that of the last E-step, or minus infinity if a group has collapsed.
+        `loglike` is then that of the last E-step, less the rule's penalty, or minus infinity if a
+        group has collapsed.
         """
         cdef Py_ssize_t done = 0
         cdef double previous
@@ -140,7 +141,7 @@ cdef class Engine:
             for tile in range(groups.shape[0] // LANES):
                 self.add_groups(tile, &groups[tile * LANES], blur, self.sums, work, NULL)
             self.emission.finish(self.sums, work.emission_scratch)
-            valid = self.emission.maximize(self.sums) and self.prepare()
+            valid = self.emission.regroup(self.sums) and self.prepare()
         return valid
 
     def smooth(self, filtered, smoothed, loglike):
@@ -155,7 +156,7 @@ cdef class Engine:
         with nogil:
             self.run(DECODE)
 
-    cdef bint prepare(self) noexcept nogil:
+    cdef bint prepare(self) except -1 nogil:
         return self.emission.prepare() and self.rule.prepare()
 
     cdef void store(self, double* values) noexcept nogil:
@@ -171,7 +172,7 @@ cdef class Engine:
         else:
             for part in range(self.n_parts):
                 self.visit_part(part)
-        self.loglike = 0
+        self.loglike = -self.rule.penalty() if task == EXPECT else 0
         memset(self.sums, 0, self.totals_size * sizeof(double))
         for part in range(self.n_parts):
             self.loglike += self.workspaces[part].loglike

@@ -1,5 +1,7 @@
 # The recursion behind the observed information (Louis's formula for a hidden chain).
 
+from libc.string cimport memcpy
+
 from sgdyn._native.vecmath cimport Input, Output
 
 
@@ -15,10 +17,12 @@ def score_covariance(
     const double[:, ::1] smoothed,
     const Py_ssize_t[:, ::1] columns,
     const double[:, :, ::1] scores,
+    const double[:, :, ::1] extra,
     const double[:, ::1] expected,
     double[:, ::1] memory,
     double[:, :, ::1] partners,
     double[:, ::1] half,
+    double[:, :, ::1] history,
 ):
     """Accumulate, over consecutive steps, half of what uncertain paths add to the Hessian.
 
@@ -28,9 +32,11 @@ def score_covariance(
     At step t, for the move from j to k: `backward[t, j, k]` is the chance of j given k (0 at a
     firm's first step), and `slopes[t, j, k]` is that chance over the move's probability, which is
     the parameter in column `columns[t, j] + k`. Group k's emission parameters have the scores
-    `scores[k, t]`, and `expected[t]` is the step's whole expected score.
+    `scores[k, t]`. The columns after all groups' own have the further scores `extra[k, t]`, given
+    group k, and `expected[t]` is the step's whole expected score.
 
     The moves' rows are added to `half`. Group k's rows are `scores[k].T @ partners[k]`.
+    A rule that is not linear in its values asks for `history[k, t]`, the memory before each step.
     """
     cdef Py_ssize_t n = smoothed.shape[1], size = expected.shape[1], own = scores.shape[2]
     cdef Py_ssize_t t, i, j, k
@@ -42,6 +48,10 @@ def score_covariance(
                 for i in range(size):
                     updated[k, i] = -expected[t, i]
                 add_scaled(&updated[k, k * own], 1, &scores[k, t, 0], own)
+                if extra is not None:
+                    add_scaled(&updated[k, n * own], 1, &extra[k, t, 0], extra.shape[2])
+                if history is not None:
+                    memcpy(&history[k, t, 0], &memory[k, 0], size * sizeof(double))
                 for j in range(n):
                     if backward[t, j, k]:
                         add_scaled(&updated[k, 0], backward[t, j, k], &memory[j, 0], size)

@@ -13,10 +13,12 @@ cdef enum:
     LANES = 16
     FOLD = 4  # sums over a tile stop at this many partial sums, which fill one AVX2 register
     MAX_PARTS = 16
+    MAX_GROUPS = 32
     ALIGNMENT = 64
 
 TILE = LANES
 MOST_PARTS = MAX_PARTS
+MOST_GROUPS = MAX_GROUPS
 
 # A function that takes a `Width*` is compiled once for each, with its lane loops of known length.
 cdef struct Wide:

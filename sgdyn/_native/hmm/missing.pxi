@@ -4,7 +4,7 @@
 # its own M, padded to the tile's longest list with unit normals that belong to no variable, so
 # all lanes factor their small matrices together, whatever their patterns.
 
-from libc.math cimport isnan
+from libc.math cimport isnan, sqrt
 from numpy.random cimport bitgen_t
 from numpy.random.c_distributions cimport random_standard_normal
 
@@ -48,9 +48,8 @@ cdef void fill_holes(
     const double* precision,
     Output filled,
     Output root,
-    bitgen_t* rng,
 ) noexcept nogil:
-    """Copy the rows with each hole at its conditional mean, or at a draw if `rng` is set.
+    """Copy the rows with each hole at its conditional mean.
 
     `root` receives the Cholesky factors of the holes' precision matrices.
     """
@@ -83,16 +82,33 @@ cdef void fill_holes(
 
     cholesky(<Wide*>NULL, root, holes.most)
     solve_lower(<Wide*>NULL, root, shift, holes.most)
-    if rng:
-        for lane in range(LANES):
-            for a in range(holes.count[lane]):
-                shift[a * LANES + lane] += random_standard_normal(rng)
+    move_holes(holes, root, shift, filled)
+
+
+cdef void move_holes(
+    const Holes* holes, const double* root, double* shift, double* filled
+) noexcept nogil:
+    """Add root'^-1 shift to the holes."""
+    cdef Py_ssize_t a, lane
     solve_upper(<Wide*>NULL, root, shift, holes.most)
     for a in range(holes.most):
         for lane in range(LANES):
             filled[holes.variable[a][lane] * LANES + lane] += (
                 holes.real[a][lane] * shift[a * LANES + lane]
             )
+
+
+cdef void draw_holes(
+    const Holes* holes, const double* root, const double* weight, double* filled, bitgen_t* rng
+) noexcept nogil:
+    """Scatter the holes around their means, with covariances divided by a positive `weight`."""
+    cdef Py_ssize_t a, lane
+    cdef double noise[MAX_VARIABLES * LANES]
+    fill(noise, holes.most * LANES, 0)
+    for lane in range(LANES):
+        for a in range(holes.count[lane] if weight[lane] > 0 else 0):
+            noise[a * LANES + lane] = random_standard_normal(rng) / sqrt(weight[lane])
+    move_holes(holes, root, noise, filled)
 
 
 cdef void integrate_holes(const Holes* holes, const double* root, double* density) noexcept nogil:

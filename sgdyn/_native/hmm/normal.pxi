@@ -1,7 +1,8 @@
 # Normal observations.
 #
 # A group's values are its mean and its packed covariance matrix. Its totals are the sum of its
-# weights, of its weighted rows, and of their packed cross-products.
+# weights, of its weighted rows, and of their packed cross-products. A shift's values and totals
+# follow those of all groups.
 
 from libc.math cimport log, sqrt
 from libc.string cimport memcpy, memset
@@ -10,34 +11,12 @@ from numpy.random.c_distributions cimport random_chisquare, random_standard_norm
 
 from sgdyn._native.vecmath cimport Input, Output
 
-
-cdef inline void add_product(Input x, Input y, Output partial) noexcept nogil:
-    cdef Py_ssize_t lane
-    for lane in range(FOLD):
-        partial[lane] = (
-            partial[lane]
-            + x[lane] * y[lane]
-            + x[lane + FOLD] * y[lane + FOLD]
-            + x[lane + 2 * FOLD] * y[lane + 2 * FOLD]
-            + x[lane + 3 * FOLD] * y[lane + 3 * FOLD]
-        )
-
-
-cdef void add_moments(
-    Input rows, Input weight, Py_ssize_t p, bint diagonal, Output partial
-) noexcept nogil:
-    cdef Py_ssize_t i, j, lane
-    cdef double weighted[LANES]
-    cdef double* products = partial + (1 + p) * FOLD
-    for lane in range(FOLD):
-        partial[lane] += fold(weight, lane)
-    for i in range(p):
-        add_product(weight, rows + i * LANES, partial + (1 + i) * FOLD)
-        for lane in range(LANES):
-            weighted[lane] = weight[lane] * rows[i * LANES + lane]
-        for j in range(i if diagonal else 0, i + 1):
-            add_product(weighted, rows + j * LANES, products + j * FOLD)
-        products += (i + 1) * FOLD
+# A tile's *view* holds each lane's number of holes, and then these for each group.
+cdef enum:
+    DISTANCE = 0  # Mahalanobis's, squared
+    CONSTANT = LANES  # the log of the normal density's
+    LOG_RATIO = 2 * LANES  # for Student's t
+    FILLED = 3 * LANES  # the rows with holes at their means, then the roots of `fill_holes`
 
 
 cdef void mahalanobis(
@@ -76,8 +55,14 @@ cdef void mahalanobis(
 
 cdef class Normal(Emission):
     cdef const double[:, :, ::1] rows  # NaN in a missing cell, 0 where there is no row
-    cdef const unsigned char[::1] has_holes
-    cdef Py_ssize_t p, n_products, group_size
+    cdef const unsigned char[::1] has_holes  # the most in a row of each tile
+    cdef Py_ssize_t p, n_products, most_holes
+    cdef Py_ssize_t group_size, stride  # of a group's values, and of its totals
+    cdef Py_ssize_t n_shapes, n_sums  # a subclass's values in each group, and its last totals
+    cdef Shift shift
+    cdef Py_ssize_t shift_start  # in the totals
+    cdef Py_ssize_t spare_start, view_size  # in the scratch
+    cdef Cache cache
     cdef bint diagonal, tied
     cdef double least_weight, least_variance
 
@@ -87,6 +72,7 @@ cdef class Normal(Emission):
     cdef double* precision  # whole, not packed
     cdef double* log_constant
     cdef double* work
+    cdef double* shifted_totals
 
     cdef const double[:, ::1] prior_pull  # the prior's precision times its mean
     cdef const double[:, ::1] prior_precision
@@ -94,23 +80,46 @@ cdef class Normal(Emission):
     cdef const double[:, ::1] prior_scale
 
     def __init__(
-        self, rows, has_holes, k_groups, diagonal, tied, least_weight, least_variance, prior
+        self,
+        rows,
+        n_holes,
+        longest_block,
+        k_groups,
+        diagonal,
+        tied,
+        least_weight,
+        least_variance,
+        Shift shift,
+        prior,
     ):
-        self.rows, self.has_holes = rows, has_holes
-        self.k_groups, self.p = k_groups, rows.shape[1]
+        self.rows, self.has_holes, self.most_holes = rows, n_holes, n_holes.max()
+        self.k_groups, self.p, self.shift = k_groups, rows.shape[1], shift
         self.diagonal, self.tied = diagonal, tied
         self.least_weight, self.least_variance = least_weight, least_variance
         if prior is not None:
             self.prior_pull, self.prior_precision, self.prior_df, self.prior_scale = prior
-        self.incremental = not has_holes.any()
+        self.incremental = not self.most_holes and shift is None
 
         self.n_products = packed(self.p, 0)
-        self.group_size = self.p + self.n_products
-        self.size = self.k_groups * self.group_size
-        self.totals_size = self.size + self.k_groups
-        self.scratch_size = self.totals_size * FOLD + (self.p + 2 * self.n_products) * LANES
+        self.group_size = self.p + self.n_products + self.n_shapes
+        self.stride = 1 + self.p + self.n_products
+        self.shift_start = self.k_groups * self.stride
+        self.size = self.k_groups * self.group_size + (shift.size if shift else 0)
+        self.totals_size = self.shift_start + (shift.totals_size if shift else 0) + self.n_sums
+        cdef Py_ssize_t root_size = packed(self.most_holes, 0) * LANES
+        self.spare_start = whole_tiles(self.totals_size * FOLD)
+        self.view_size = FILLED + (self.p * LANES + root_size if root_size else 0)
+        self.cache = make_cache(
+            self.spare_start + self.p * LANES + root_size,
+            LANES + self.k_groups * self.view_size,
+            longest_block if root_size or self.n_shapes else 1,
+        )
+        self.scratch_size = self.cache.end
         self.memory = []
         self.values = allocate(self.memory, self.size)
+        if shift:
+            shift.values = self.mean(self.k_groups)
+            self.shifted_totals = allocate(self.memory, self.totals_size)
         self.whitener = allocate(self.memory, self.k_groups * self.n_products)
         self.precision = allocate(self.memory, self.k_groups * self.p * self.p)
         self.centre = allocate(self.memory, self.k_groups * self.p)
@@ -123,7 +132,7 @@ cdef class Normal(Emission):
     cdef inline double* covariance(self, Py_ssize_t k) noexcept nogil:
         return self.mean(k) + self.p
 
-    cdef bint prepare(self) noexcept nogil:
+    cdef bint prepare(self) except -1 nogil:
         cdef Py_ssize_t i, j, k, p = self.p
         cdef double* root = self.work
         cdef double* precision = self.work + self.n_products
@@ -146,69 +155,119 @@ cdef class Normal(Emission):
                     self.precision[(k * p + j) * p + i] = precision[packed(i, j)]
         return True
 
-    cdef void log_density(self, Py_ssize_t tile, double* out, double* scratch) noexcept nogil:
+    cdef inline const double* shifted(self, Py_ssize_t tile, double* scratch) noexcept nogil:
+        """Return a tile's rows less the shift."""
+        if self.shift is None:
+            return &self.rows[tile, 0, 0]
+        self.shift.subtract(tile, &self.rows[tile, 0, 0], scratch + self.spare_start)
+        return scratch + self.spare_start
+
+    cdef inline void measure(self, const double* rows, Py_ssize_t k, double* out) noexcept nogil:
+        cdef const double* whitener = self.whitener + k * self.n_products
+        mahalanobis(rows, whitener, self.centre + k * self.p, self.p, self.diagonal, out)
+
+    cdef inline double* view(self, Py_ssize_t tile, double* scratch) noexcept nogil:
+        cdef double* view
+        if claim(&self.cache, scratch, tile, &view):
+            self.describe(tile, view, scratch)
+        return view
+
+    cdef inline double* of_group(self, double* view, Py_ssize_t k) noexcept nogil:
+        return view + LANES + k * self.view_size
+
+    cdef void describe(self, Py_ssize_t tile, double* view, double* scratch) noexcept nogil:
+        """Fill a tile's view."""
         cdef Py_ssize_t k, lane, p = self.p
-        cdef const double* rows = &self.rows[tile, 0, 0]
-        cdef double* filled = scratch + self.totals_size * FOLD
-        cdef double* root = filled + p * LANES
-        cdef double constant
+        cdef const double* rows = self.shifted(tile, scratch)
         cdef bint incomplete = self.has_holes[tile]
+        cdef double* own
+        cdef double* root
         cdef Holes holes
+        fill(view, LANES, 0)
         if incomplete:
             find_holes(rows, p, &holes)
+            for lane in range(LANES):
+                view[lane] = holes.count[lane]
         for k in range(self.k_groups):
+            own = self.of_group(view, k)
+            fill(own + CONSTANT, LANES, self.log_constant[k])
             if incomplete:
-                self.fill(&holes, rows, k, filled, NULL)
-            mahalanobis(
-                <const double*>filled if incomplete else rows,
-                self.whitener + k * self.n_products,
-                self.centre + k * p,
-                p,
-                self.diagonal,
-                out,
-            )
+                root = own + FILLED + p * LANES
+                fill_holes(
+                    &holes, rows, p, self.mean(k), self.precision + k * p * p, own + FILLED, root
+                )
+                integrate_holes(&holes, root, own + CONSTANT)
+            self.measure(<const double*>(own + FILLED) if incomplete else rows, k, own + DISTANCE)
+
+    cdef void log_density(self, Py_ssize_t tile, double* out, double* scratch) noexcept nogil:
+        cdef Py_ssize_t k, lane
+        cdef const double* rows
+        cdef double* view
+        cdef double constant
+        if self.has_holes[tile]:
+            view = self.view(tile, scratch)
+            for k in range(self.k_groups):
+                rows = self.of_group(view, k)
+                for lane in range(LANES):
+                    out[k * LANES + lane] = rows[CONSTANT + lane] - 0.5 * rows[DISTANCE + lane]
+            return
+        rows = self.shifted(tile, scratch)
+        for k in range(self.k_groups):
+            self.measure(rows, k, out)
             constant = self.log_constant[k]
             for lane in range(LANES):
                 out[lane] = constant - 0.5 * out[lane]
-            if incomplete:
-                integrate_holes(&holes, root, out)
             out += LANES
-
-    cdef inline void fill(
-        self, const Holes* holes, const double* rows, Py_ssize_t k, double* filled, bitgen_t* rng
-    ) noexcept nogil:
-        cdef const double* precision = self.precision + k * self.p * self.p
-        fill_holes(
-            holes, rows, self.p, self.mean(k), precision, filled, filled + self.p * LANES, rng
-        )
 
     cdef void accumulate(
         self, Py_ssize_t tile, const double* weights, double* totals, double* scratch, bitgen_t* rng
     ) noexcept nogil:
-        cdef Py_ssize_t k, p = self.p, stride = 1 + self.group_size
-        cdef const double* rows = &self.rows[tile, 0, 0]
-        cdef double* filled = scratch + self.totals_size * FOLD
-        cdef double* root = filled + p * LANES
+        self.add_rows(tile, weights, weights, totals, scratch, rng)
+
+    cdef inline void add_rows(
+        self,
+        Py_ssize_t tile,
+        const double* weights,
+        const double* scaled,
+        double* totals,
+        double* scratch,
+        bitgen_t* rng,
+    ) noexcept nogil:
+        """`scaled` is the weights times the factor by which each row's precision is multiplied."""
+        cdef Py_ssize_t k, p = self.p
         cdef bint incomplete = self.has_holes[tile]
+        cdef const double* rows = NULL
+        cdef double* view = NULL
+        cdef double* filled
         cdef Holes holes
         if incomplete:
-            find_holes(rows, p, &holes)
+            view = self.view(tile, scratch)
+            find_holes(&self.rows[tile, 0, 0], p, &holes)
+        else:
+            rows = self.shifted(tile, scratch)
         for k in range(self.k_groups):
             if incomplete:
-                self.fill(&holes, rows, k, filled, rng)
-            if incomplete and not rng:
-                add_hole_covariances(
-                    &holes, root, root + self.n_products * LANES, weights, totals + 1 + p
-                )
-            add_moments(
-                <const double*>filled if incomplete else rows, weights, p, self.diagonal, scratch
-            )
+                # This uses the view up: a pass adds each tile once, and last of all.
+                rows = filled = self.of_group(view, k) + FILLED
+                if rng:
+                    draw_holes(&holes, filled + p * LANES, scaled, filled, rng)
+                else:
+                    add_hole_covariances(
+                        &holes,
+                        filled + p * LANES,
+                        scratch + self.spare_start,
+                        weights,
+                        totals + k * self.stride + 1 + p,
+                    )
+            add_moments(rows, scaled, p, self.diagonal, scratch + k * self.stride * FOLD)
+            if self.shift is not None:
+                self.shift.accumulate(tile, k, rows, scaled, scratch + self.shift_start * FOLD)
             weights += LANES
-            totals += stride
-            scratch += stride * FOLD
+            scaled += LANES
 
     cdef void finish(self, double* totals, double* scratch) noexcept nogil:
         flush(scratch, totals, self.totals_size)
+        forget(&self.cache, scratch)
 
     cdef void reassign(
         self, Py_ssize_t cell, Py_ssize_t old, Py_ssize_t new, double* totals
@@ -216,8 +275,8 @@ cdef class Normal(Emission):
         cdef Py_ssize_t i, j, p = self.p
         cdef const double* entries = &self.rows[0, 0, 0] + place(cell, p)
         cdef double row[MAX_VARIABLES]
-        cdef Output source = totals + old * (1 + self.group_size)
-        cdef Output target = totals + new * (1 + self.group_size)
+        cdef Output source = totals + old * self.stride
+        cdef Output target = totals + new * self.stride
         source[0] -= 1
         target[0] += 1
         for i in range(p):
@@ -233,18 +292,23 @@ cdef class Normal(Emission):
             source += i + 1
             target += i + 1
 
-    cdef double pool_scatter(self, const double* totals, Py_ssize_t k, double* out) noexcept nogil:
-        """Add the scatter of the groups that share k's covariance, and return their weight."""
+    cdef double n_rows(self, const double* totals, Py_ssize_t k) noexcept nogil:
+        return totals[k * self.stride]
+
+    cdef double pool_scatter(
+        self, const double* totals, Py_ssize_t k, bint weighted, double* out
+    ) noexcept nogil:
+        """Add the scatter of the groups that share k's covariance; return their weight or rows."""
         cdef Py_ssize_t group, i, j, p = self.p
         cdef const double* sums
         cdef const double* mean
         cdef double weight, pooled = 0
         for group in range(0 if self.tied else k, self.k_groups if self.tied else k + 1):
-            weight, mean = totals[group * (1 + self.group_size)], self.mean(group)
-            sums = totals + group * (1 + self.group_size) + 1
+            weight, mean = totals[group * self.stride], self.mean(group)
+            sums = totals + group * self.stride + 1
             if weight == 0:
                 continue  # the sums of a group that has emptied hold only rounding errors
-            pooled += weight
+            pooled += weight if weighted else self.n_rows(totals, group)
             for i in range(p):
                 for j in range(i if self.diagonal else 0, i + 1):
                     out[packed(i, j)] += (sums[p + packed(i, j)] - mean[i] * sums[j]) - mean[j] * (
@@ -252,27 +316,40 @@ cdef class Normal(Emission):
                     )
         return pooled
 
-    cdef bint maximize(self, const double* totals) noexcept nogil:
+    cdef const double* after_shift(self, const double* totals, bitgen_t* rng) noexcept nogil:
+        """Update the shift, and return the totals under its new values."""
+        if self.shift is None:
+            return totals
+        memcpy(self.shifted_totals, totals, self.totals_size * sizeof(double))
+        self.shift.update(self, self.shifted_totals, rng)
+        return self.shifted_totals
+
+    cdef bint maximize(self, const double* totals) except -1 nogil:
+        return self.regroup(self.after_shift(totals, NULL))
+
+    cdef bint regroup(self, const double* totals) except -1 nogil:
+        """For Student's t, dividing by the weights speeds EM up (Kent, Tyler and Vardi 1994)."""
         cdef Py_ssize_t i, k
         cdef const double* sums
         cdef double weight
         for k in range(self.k_groups):
-            sums = totals + k * (1 + self.group_size)
-            if not sums[0] >= self.least_weight:
+            sums = totals + k * self.stride
+            if not self.n_rows(totals, k) >= self.least_weight:
                 return False
             for i in range(self.p):
                 self.mean(k)[i] = sums[1 + i] / sums[0]
         for k in range(self.k_groups):
             memset(self.covariance(k), 0, self.n_products * sizeof(double))
-            weight = self.pool_scatter(totals, k, self.covariance(k))
+            weight = self.pool_scatter(totals, k, True, self.covariance(k))
             for i in range(self.n_products):
                 self.covariance(k)[i] /= weight
         return True
 
     cdef void draw(self, const double* totals, bitgen_t* rng) noexcept nogil:
         cdef Py_ssize_t k
+        totals = self.after_shift(totals, rng)
         for k in range(self.k_groups):
-            self.draw_mean(totals + k * (1 + self.group_size), k, rng)
+            self.draw_mean(totals + k * self.stride, k, rng)
         for k in range(self.k_groups):
             if self.tied and k > 0:
                 memcpy(self.covariance(k), self.covariance(0), self.n_products * sizeof(double))
@@ -307,7 +384,7 @@ cdef class Normal(Emission):
         cdef double* bartlett = self.work + self.n_products
         cdef double* covariance = self.covariance(k)
         memcpy(root, &self.prior_scale[k, 0], self.n_products * sizeof(double))
-        cdef double df = self.prior_df[k] + self.pool_scatter(totals, k, root) - p + 1
+        cdef double df = self.prior_df[k] + self.pool_scatter(totals, k, False, root) - p + 1
         cholesky(<Single*>NULL, root, p)
         for i in range(p):
             for j in range(i):

@@ -13,18 +13,13 @@ from numpy.random.c_distributions cimport (
     random_standard_gamma,
 )
 
-cdef enum:
-    MAX_GROUPS = 32
-
-MOST_GROUPS = MAX_GROUPS
-
 # No move is less likely than this, so that the scaled filter cannot underflow.
 cdef double FLOOR = 1e-100
 LEAST_PROBABILITY = FLOOR
 
 
 cdef class Transitions(Component):
-    """Values and totals both begin with the first period's distribution."""
+    """The totals begin with the counts of the firms' first groups."""
 
     cdef double* initial  # a tile
     # Whether firms never move. The engine then sums a firm's densities before it filters.
@@ -33,6 +28,10 @@ cdef class Transitions(Component):
     cdef const double* matrices(self, Py_ssize_t tile, double* scratch) noexcept nogil:
         """Return the probability of each move into the tile's cells, as [from][to][lane]."""
         return NULL
+
+    cdef double penalty(self) noexcept nogil:
+        """Return what EM takes off the log-likelihood."""
+        return 0
 
     cdef void accumulate(
         self, Py_ssize_t tile, const double* moves, double* totals, double* scratch
@@ -43,6 +42,17 @@ cdef class Transitions(Component):
         self, Py_ssize_t cell, Py_ssize_t source, Py_ssize_t target, double weight, double* totals
     ) noexcept nogil:
         """Add one sampled move into a cell to the totals."""
+
+
+cdef void set_shares(const double* counts, Py_ssize_t n, double* shares) noexcept nogil:
+    """Write each count's share, unless all are 0."""
+    cdef Py_ssize_t k
+    cdef double total = 0
+    for k in range(n):
+        total += counts[k]
+    if total > 0:
+        for k in range(n):
+            shares[k] = counts[k] / total
 
 
 cdef void draw_dirichlet(double* counts, Py_ssize_t n, bitgen_t* rng) noexcept nogil:
@@ -89,7 +99,7 @@ cdef class Tables(Transitions):
         self.initial = allocate(self.memory, self.k_groups * LANES)
         self.shared_tile = allocate(self.memory, self.scratch_size)
 
-    cdef bint prepare(self) noexcept nogil:
+    cdef bint prepare(self) except -1 nogil:
         cdef Py_ssize_t i, j, lane, n = self.k_groups
         cdef double* values = self.values
         cdef double entry
@@ -164,24 +174,17 @@ cdef class Tables(Transitions):
                 for k in range(n):
                     self.pooled[self.sources[row] * n + k] += totals[row * n + k]
 
-    cdef bint maximize(self, const double* totals) noexcept nogil:
+    cdef bint maximize(self, const double* totals) except -1 nogil:
         self.pool(totals)
         self.normalize()
         return True
 
     cdef void normalize(self) noexcept nogil:
         """Set each row to its source's shares. A row with no counts keeps its values."""
-        cdef Py_ssize_t row, k, n = self.k_groups
-        cdef const double* counts
-        cdef double total
+        cdef Py_ssize_t row, n = self.k_groups
         for row in range(self.n_rows):
             if self.sources[row] >= 0:
-                counts, total = self.pooled + self.sources[row] * n, 0
-                for k in range(n):
-                    total += counts[k]
-                if total > 0:
-                    for k in range(n):
-                        self.values[row * n + k] = counts[k] / total
+                set_shares(self.pooled + self.sources[row] * n, n, self.values + row * n)
 
     cdef void draw(self, const double* totals, bitgen_t* rng) noexcept nogil:
         cdef Py_ssize_t row, k, n = self.k_groups

@@ -1,0 +1,203 @@
+# Moves that depend on covariates: P(j to k) is proportional to table[j, k] exp(x' slopes[j, k]).
+#
+# The values are the slopes, of which staying's are 0, then the initial distribution and the table.
+# The totals are the counts behind those two, then for each move the sum of x over the moves made,
+# and the packed moments of (1, x) over the moves expected.
+
+from libc.math cimport exp, log1p
+from libc.string cimport memset
+
+from sgdyn._native.vecmath cimport Output, exp_in_range
+
+cdef enum:
+    MAX_COVARIATES = 40
+    MAX_MOMENTS = (MAX_COVARIATES + 1) * (MAX_COVARIATES + 2) >> 1
+
+MOST_COVARIATES = MAX_COVARIATES
+cdef double MAX_EXPONENT = 200
+LARGEST_EXPONENT = MAX_EXPONENT
+
+
+cdef inline void scaled_exp(Output exponent, double scale) noexcept nogil:
+    cdef Py_ssize_t lane
+    cdef double most = MAX_EXPONENT
+    for lane in range(LANES):
+        exponent[lane] = scale * exp_in_range(max(min(exponent[lane], most), -most))
+
+
+cdef class Logit(Transitions):
+    """EM maximises the log-likelihood less `ridge` times half the squared slopes."""
+
+    cdef const double[:, :, ::1] covariates  # of the period before each cell's
+    cdef const double[::1] reach  # each covariate's largest size
+    cdef Py_ssize_t r, n_slopes, n_moments
+    cdef double ridge
+    cdef double* table
+    cdef double* system
+    cdef double* step
+    cdef Cache cache
+
+    def __init__(self, k_groups, covariates, reach, ridge, longest_block):
+        cdef Py_ssize_t n = k_groups
+        self.k_groups, self.covariates, self.reach, self.ridge = n, covariates, reach, ridge
+        self.r = covariates.shape[1]
+        self.n_slopes, self.n_moments = n * n * self.r, packed(1 + self.r, 0)
+        self.size = self.n_slopes + n + n * n
+        self.totals_size = self.size + n * n * self.n_moments
+        self.cache = make_cache(
+            whole_tiles(self.totals_size * FOLD) + self.n_moments * LANES,
+            n * n * LANES,
+            longest_block,
+        )
+        self.scratch_size = self.cache.end
+        self.memory = []
+        self.values = allocate(self.memory, self.size)
+        self.table = self.values + self.n_slopes + n
+        self.initial = allocate(self.memory, n * LANES)
+        self.system = allocate(self.memory, packed(n * (1 + self.r), 0))
+        self.step = allocate(self.memory, n * (1 + self.r))
+
+    cdef inline double* slopes(self, Py_ssize_t source, Py_ssize_t target) noexcept nogil:
+        return self.values + (source * self.k_groups + target) * self.r
+
+    cdef bint prepare(self) except -1 nogil:
+        cdef Py_ssize_t i
+        for i in range(self.n_slopes, self.size):
+            if not self.values[i] >= 0:
+                return False
+            self.values[i] = max(self.values[i], FLOOR)
+        for i in range(self.k_groups):
+            fill(self.initial + i * LANES, LANES, self.values[self.n_slopes + i])
+        return self.penalty() >= 0
+
+    cdef double penalty(self) noexcept nogil:
+        cdef Py_ssize_t i
+        cdef double squares = 0
+        for i in range(self.n_slopes):
+            squares += self.values[i] * self.values[i]
+        return self.ridge * squares / 2
+
+    cdef void weigh(self, const double* x, Py_ssize_t source, double* weights) noexcept nogil:
+        """Write a tile's probabilities of the moves out of one group, up to a factor."""
+        cdef Py_ssize_t k, n = self.k_groups
+        for k in range(n):
+            if k == source:
+                fill(weights + k * LANES, LANES, self.table[source * n + k])
+            else:
+                fill(weights + k * LANES, LANES, 0)
+                combine(x, self.slopes(source, k), self.r, weights + k * LANES)
+                scaled_exp(weights + k * LANES, self.table[source * n + k])
+
+    cdef const double* matrices(self, Py_ssize_t tile, double* scratch) noexcept nogil:
+        cdef Py_ssize_t j, k, lane, n = self.k_groups
+        cdef double* matrices
+        cdef double* row
+        cdef double total[LANES]
+        cdef double least = FLOOR
+        if not claim(&self.cache, scratch, tile, &matrices):
+            return matrices
+        for j in range(n):
+            row = matrices + j * n * LANES
+            self.weigh(&self.covariates[tile, 0, 0], j, row)
+            sum_rows(row, n, total)
+            for lane in range(LANES):
+                total[lane] = 1 / total[lane]
+            for k in range(n):
+                for lane in range(LANES):
+                    row[k * LANES + lane] = max(row[k * LANES + lane] * total[lane], least)
+        return matrices
+
+    cdef void accumulate(
+        self, Py_ssize_t tile, const double* moves, double* totals, double* scratch
+    ) noexcept nogil:
+        cdef Py_ssize_t a, b, j, move, n = self.k_groups, r = self.r
+        cdef const double* x = &self.covariates[tile, 0, 0]
+        cdef const double* matrices = self.matrices(tile, scratch)
+        cdef double* products = scratch + whole_tiles(self.totals_size * FOLD)
+        cdef double departures[LANES]
+        cdef double expected[LANES]
+        fill(products, LANES, 1)
+        for a in range(r):
+            multiply_lanes(x + a * LANES, products, products + packed(1 + a, 0) * LANES)
+            for b in range(a + 1):
+                multiply_lanes(
+                    x + a * LANES, x + b * LANES, products + packed(1 + a, 1 + b) * LANES
+                )
+        for j in range(n):
+            sum_rows(moves + j * n * LANES, n, departures)
+            for move in range(j * n, (j + 1) * n):
+                add_lanes(moves + move * LANES, scratch + (n + move) * FOLD)
+                add_products(moves + move * LANES, x, r, scratch + (n + n * n + move * r) * FOLD)
+                multiply_lanes(departures, matrices + move * LANES, expected)
+                add_products(
+                    expected,
+                    products,
+                    self.n_moments,
+                    scratch + (self.size + move * self.n_moments) * FOLD,
+                )
+
+    cdef void finish(self, double* totals, double* scratch) noexcept nogil:
+        flush(scratch, totals, self.totals_size)
+        forget(&self.cache, scratch)
+
+    cdef bint maximize(self, const double* totals) except -1 nogil:
+        cdef Py_ssize_t j
+        set_shares(totals, self.k_groups, self.values + self.n_slopes)
+        for j in range(self.k_groups):
+            self.improve(totals, j)
+        return True
+
+    cdef void improve(self, const double* totals, Py_ssize_t j) noexcept nogil:
+        """Raise the expected log-likelihood of the moves out of group j.
+
+        It lies above that of one Poisson regression a move, staying included, and touches it here.
+        Each of those gets its best intercept and then a Newton step, damped so that it must gain.
+        """
+        cdef Py_ssize_t a, b, k, here, stay, move, n = self.k_groups, r = self.r, m = 1 + self.r
+        cdef const double* moments
+        cdef double* system = self.system
+        cdef double* step = self.step
+        cdef double odds[MAX_GROUPS]
+        cdef double ratio, change, largest = 0
+        memset(system, 0, packed(n * m, 0) * sizeof(double))
+        memset(step, 0, n * m * sizeof(double))
+        for k in range(n):
+            move = j * n + k
+            moments = totals + self.size + move * self.n_moments
+            ratio = totals[n + move] / moments[0] if moments[0] > 0 else 1
+            odds[k] = self.table[move] * ratio
+            for a in range(m):
+                system[packed(k * m + a, k * m + a)] += 1e-9
+                for b in range(a + 1):
+                    system[packed(k * m + a, k * m + b)] += ratio * moments[packed(a, b)]
+            for a in range(r):
+                here, stay = k * m + 1 + a, j * m + 1 + a
+                step[here] += totals[n + n * n + move * r + a] - ratio * moments[packed(1 + a, 0)]
+                if k != j:
+                    step[here] -= self.ridge * self.slopes(j, k)[a]
+                    step[stay] += self.ridge * self.slopes(j, k)[a]
+                    system[packed(here, here)] += self.ridge
+                    system[packed(stay, stay)] += self.ridge
+                    system[packed(max(here, stay), min(here, stay))] -= self.ridge
+        cholesky(<Single*>NULL, system, n * m)
+        solve_lower(<Single*>NULL, system, step, n * m)
+        solve_upper(<Single*>NULL, system, step, n * m)
+        for k in range(n):
+            change = abs(step[k * m])
+            for a in range(r):
+                change += abs(step[k * m + 1 + a]) * self.reach[a]
+            largest = max(largest, change)
+        cdef double length = 1 if largest < 1.7 else log1p(largest) / largest
+        for k in range(n):
+            odds[k] *= exp(length * step[k * m])
+            for a in range(r):
+                self.slopes(j, k)[a] += length * (step[k * m + 1 + a] - step[j * m + 1 + a])
+        set_shares(odds, n, self.table + j * n)
+
+
+cdef inline void sum_rows(const double* tile, Py_ssize_t n, Output total) noexcept nogil:
+    cdef Py_ssize_t k, lane
+    fill(total, LANES, 0)
+    for k in range(n):
+        for lane in range(LANES):
+            total[lane] += tile[k * LANES + lane]

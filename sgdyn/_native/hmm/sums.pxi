@@ -1,0 +1,95 @@
+# Weighted sums over a tile's lanes, and a cache for what a block's two passes both need.
+
+from sgdyn._native.vecmath cimport Input, Output
+
+cdef enum:
+    CACHE_DOUBLES = 262144
+
+
+cdef inline void add_product(Input x, Input y, Output partial) noexcept nogil:
+    cdef Py_ssize_t lane
+    for lane in range(FOLD):
+        partial[lane] = (
+            partial[lane]
+            + x[lane] * y[lane]
+            + x[lane + FOLD] * y[lane + FOLD]
+            + x[lane + 2 * FOLD] * y[lane + 2 * FOLD]
+            + x[lane + 3 * FOLD] * y[lane + 3 * FOLD]
+        )
+
+
+cdef inline void add_products(Input weight, Input rows, Py_ssize_t n, Output sums) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        add_product(weight, rows + i * LANES, sums + i * FOLD)
+
+
+cdef inline void add_lanes(Input x, Output partial) noexcept nogil:
+    cdef Py_ssize_t lane
+    for lane in range(FOLD):
+        partial[lane] += fold(x, lane)
+
+
+cdef inline void multiply_lanes(Input x, Input y, Output out) noexcept nogil:
+    cdef Py_ssize_t lane
+    for lane in range(LANES):
+        out[lane] = x[lane] * y[lane]
+
+
+cdef inline void combine(Input rows, Input slopes, Py_ssize_t n, Output out) noexcept nogil:
+    """Add a linear combination of a tile's n rows to `out`."""
+    cdef Py_ssize_t i, lane
+    for i in range(n):
+        for lane in range(LANES):
+            out[lane] += slopes[i] * rows[i * LANES + lane]
+
+
+cdef void add_moments(
+    Input rows, Input weight, Py_ssize_t p, bint diagonal, Output partial
+) noexcept nogil:
+    """Add the weights, the weighted rows, and their packed cross-products."""
+    cdef Py_ssize_t i, j, lane
+    cdef double weighted[LANES]
+    cdef double* products = partial + (1 + p) * FOLD
+    add_lanes(weight, partial)
+    for i in range(p):
+        add_product(weight, rows + i * LANES, partial + (1 + i) * FOLD)
+        for lane in range(LANES):
+            weighted[lane] = weight[lane] * rows[i * LANES + lane]
+        for j in range(i if diagonal else 0, i + 1):
+            add_product(weighted, rows + j * LANES, products + j * FOLD)
+        products += (i + 1) * FOLD
+
+
+# It lies in a part's scratch, from `start` to `end`: a tag for each slot, and then the slots.
+cdef struct Cache:
+    Py_ssize_t start
+    Py_ssize_t first_slot
+    Py_ssize_t end
+    Py_ssize_t n_slots
+    Py_ssize_t slot_size
+
+
+cdef inline Py_ssize_t whole_tiles(Py_ssize_t size) noexcept nogil:
+    return (size + LANES - 1) // LANES * LANES
+
+
+cdef Cache make_cache(Py_ssize_t start, Py_ssize_t slot_size, Py_ssize_t longest_block) noexcept:
+    cdef Py_ssize_t n_slots = max(min(longest_block, CACHE_DOUBLES // slot_size), 1)
+    cdef Py_ssize_t first_slot = whole_tiles(start + n_slots)
+    return Cache(start, first_slot, first_slot + n_slots * slot_size, n_slots, slot_size)
+
+
+cdef inline bint claim(
+    const Cache* cache, double* scratch, Py_ssize_t tile, double** slot
+) noexcept nogil:
+    """Point to a tile's slot, and return whether the caller has to fill it."""
+    cdef Py_ssize_t index = tile % cache.n_slots
+    cdef bint stale = scratch[cache.start + index] != tile + 1
+    scratch[cache.start + index] = tile + 1
+    slot[0] = scratch + cache.first_slot + index * cache.slot_size
+    return stale
+
+
+cdef inline void forget(const Cache* cache, double* scratch) noexcept nogil:
+    fill(scratch + cache.start, cache.n_slots, 0)

@@ -1,0 +1,59 @@
+# Rows that take few distinct values, whose distribution Python computes.
+
+import numpy as np
+
+from libc.stdint cimport int32_t
+from numpy.random cimport bitgen_t
+
+
+cdef class Tabulated(Emission):
+    """Its totals are each distinct row's weight in each group.
+
+    `partner.tabulate(values)` returns their log-densities, and `partner.maximize(values, weights,
+    afresh)` the next values. Either may return None for a failure.
+    """
+
+    cdef const int32_t[::1] row_of_cell
+    cdef const double[:, ::1] table
+    cdef object partner
+
+    def __init__(self, row_of_cell, n_distinct, k_groups, size, partner):
+        self.row_of_cell, self.partner = row_of_cell, partner
+        self.k_groups, self.size, self.totals_size = k_groups, size, n_distinct * k_groups
+        self.memory = []
+        self.values = allocate(self.memory, size)
+
+    cdef bint prepare(self) except -1 nogil:
+        with gil:
+            table = self.partner.tabulate(np.array(<double[:self.size]>self.values))
+            if table is not None:
+                self.table = table
+            return table is not None
+
+    cdef void log_density(self, Py_ssize_t tile, double* out, double* scratch) noexcept nogil:
+        cdef Py_ssize_t k, lane
+        for lane in range(LANES):
+            for k in range(self.k_groups):
+                out[k * LANES + lane] = self.table[self.row_of_cell[tile * LANES + lane], k]
+
+    cdef void accumulate(
+        self, Py_ssize_t tile, const double* weights, double* totals, double* scratch, bitgen_t* rng
+    ) noexcept nogil:
+        cdef Py_ssize_t k, lane, n = self.k_groups
+        for lane in range(LANES):
+            for k in range(n):
+                totals[self.row_of_cell[tile * LANES + lane] * n + k] += weights[k * LANES + lane]
+
+    cdef bint maximize(self, const double* totals) except -1 nogil:
+        return self.update(totals, False)
+
+    cdef bint regroup(self, const double* totals) except -1 nogil:
+        return self.update(totals, True)
+
+    cdef bint update(self, const double* totals, bint afresh) except -1 with gil:
+        values = np.asarray(<double[:self.size]>self.values)
+        weights = np.array(<double[:self.totals_size]><double*>totals).reshape(-1, self.k_groups)
+        updated = self.partner.maximize(values.copy(), weights, afresh)
+        if updated is not None:
+            values[:] = updated
+        return updated is not None

@@ -1,0 +1,286 @@
+"""Groups that each have their own joint distribution of counts."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from sgdyn._base.types import Flags, Floats, Integers
+from sgdyn._native import hmm_kernels
+from sgdyn.counts.incomplete import IncompleteLikelihood, Pooled
+from sgdyn.counts.law import MarginLaw
+from sgdyn.hmm.emission import Emission, first_reaching
+from sgdyn.hmm.layout import TiledPanel, distinct_rows
+
+# A bracket within this of 0 is on its bound.
+_ROUNDING = 1e-7
+# A group whose mean is below this never shows the count.
+_NEVER = 1e-6
+_IMPOSSIBLE = -1e9
+_STEPS_AFRESH = 2
+
+
+class Counts(Emission):
+    """A group's values are the parameters of an intercept-only count model, in the data's units."""
+
+    interpreted = True
+
+    def __init__(self, k_groups: int, family: str, kernel: str, largest_counts: Floats) -> None:
+        self.model = Pooled(family, kernel, largest_counts)
+        super().__init__(k_groups, len(largest_counts), self.model.size)
+        self.sources, self.least_rows = np.arange(self.size), self.group_size / 2
+
+    def compile(self, panel: TiledPanel, guarded: bool = False) -> hmm_kernels.Tabulated:
+        """Return the compiled counterpart. If `guarded`, it refuses a group that has emptied."""
+        rows, row_of_cell = panel.distinct
+        partner = _Partner(self, rows, self.least_rows if guarded else 0)
+        return hmm_kernels.Tabulated(row_of_cell, len(rows), self.k_groups, self.size, partner)
+
+    def names(self, groups: Sequence[Hashable], variables: Sequence[Hashable]) -> list[str]:
+        """Name every value."""
+        labels = self.labels(variables)
+        return [f"{role}[{group}, {counts}]" for group in groups for role, counts in labels]
+
+    def labels(self, variables: Sequence[Hashable]) -> list[tuple[str, str]]:
+        """Return what each of a group's values is, and the counts that it belongs to."""
+        roles = ["log_mu", *self.model.family.dispersion_names]
+        pairs = [("omega", f"{variables[j]}, {variables[k]}") for j, k in self.model.blank.pairs]
+        return [(role, str(variable)) for variable in variables for role in roles] + pairs
+
+    def units(self, center: Floats, scale: Floats) -> tuple[Floats, Floats]:
+        """Leave the values as they are, since counts are not standardised."""
+        return np.zeros(self.size), np.ones(self.size)
+
+    def _each(self, function: Callable[[Floats], Floats], values: Floats) -> Floats:
+        result = values.copy()
+        self.by_group(result)[:] = np.apply_along_axis(function, -1, self.by_group(values))
+        return result
+
+    def straighten(self, values: Floats) -> Floats:
+        """Return the working parameters."""
+        return self._each(self.model.coordinates.to_working, values)
+
+    def restore(self, straight: Floats) -> Floats:
+        """Undo `straighten`, making the parameters valid."""
+        model = self.model
+        return self._each(lambda x: model.coordinates.to_natural(model.made_valid(x)), straight)
+
+    def working(self, values: Floats) -> Floats:
+        """Return each group's working parameters, with no rounding past their limits."""
+        return np.clip(self.by_group(self.straighten(values)), *self.model.limits)
+
+    def _margins(self, values: Floats) -> MarginLaw:
+        """Return the laws of (..., group, variable), flattened."""
+        own = self.working(values)[..., self.model.places].reshape(-1, self.model.places.shape[1])
+        dispersion = own[:, 1].copy() if own.shape[1] > 1 else 0.0
+        return MarginLaw(self.model.family(own[:, 0].copy(), dispersion, derivatives=False))
+
+    def means(self, values: np.ndarray) -> np.ndarray:
+        """Return the exact means, as (..., group, variable)."""
+        return self._margins(values).mean().reshape(*values.shape[:-1], self.k_groups, -1)
+
+    def mean_variances(self, values: Floats, covariance: Floats) -> Floats:
+        """Return the variances of the means by the delta method, given the values' covariance."""
+        model, variances = self.model, np.empty((self.k_groups, self.n_variables))
+        for k, own in enumerate(self.by_group(np.arange(self.size))):
+            jacobian = model.coordinates.working_jacobian(values[own])
+            margins = model.blank.margins(self.working(values)[k], derivatives=True)
+            for j, margin in enumerate(margins):
+                slopes = margin.mean().gradient[:, 0] @ jacobian[model.places[j]]
+                variances[k, j] = slopes @ covariance[np.ix_(own, own)] @ slopes
+        return variances
+
+    def covariances(self, values: Floats) -> Floats:
+        """Return the covariance matrices, as (group, variable, variable)."""
+        return np.array([self.model.law(x).covariance()[..., 0] for x in self.working(values)])
+
+    def marginals(self, values: Floats) -> tuple[Floats, Floats]:
+        """Return each count's mean and standard deviation in each group."""
+        means = self.means(values)
+        return means, np.sqrt(self._margins(values).variance()).reshape(means.shape)
+
+    def tails(self, values: Floats, rows: Floats, side: Integers, seed: int) -> Floats:
+        """Return the chance of a count beyond each, plus a random share of that count's own."""
+        counts, which = np.unique(np.nan_to_num(rows), return_inverse=True)
+        law, shape = self._margins(values), (len(counts), self.k_groups, self.n_variables)
+        picked = which.reshape(rows.shape), slice(None), np.arange(self.n_variables)
+        below, own, above = (
+            np.exp(logs).reshape(shape)[picked].swapaxes(1, 2)
+            for logs in (
+                law.log_cdf(counts[:, None] - 1),
+                law.logpmf(counts[:, None]),
+                law.log_sf(counts[:, None]),
+            )
+        )
+        share = np.where(np.isnan(rows), np.nan, np.random.default_rng(seed).random(rows.shape))
+        return np.where(side[:, None] > 0, below, above) + share[:, None] * own
+
+    def quantiles(self, draws: Floats, weights: Floats, level: float) -> Floats:
+        """Return the least counts at which mixtures of the groups reach a level."""
+        law, quantiles = self._margins(draws[0]), np.empty((len(weights), self.n_variables))
+        ends = law.ppf(level).reshape(self.k_groups, -1)
+        for j, own in enumerate(ends.T):
+            counts = np.arange(own.min(), own.max() + 1)
+            margin = law.take(np.arange(self.k_groups) * self.n_variables + j)
+            table = np.exp(margin.log_cdf(counts[:, None]))
+            quantiles[:, j] = counts[first_reaching(weights, table, level)]
+        return quantiles
+
+    def simulate(self, values: Floats, groups: Integers, rng: np.random.Generator) -> Floats:
+        """Draw one row for each entry of `groups`."""
+        rows = np.empty((len(groups), self.n_variables))
+        for k, x in enumerate(self.working(values)):
+            if count := np.count_nonzero(groups == k):
+                rows[groups == k] = self.model.law(x).take(np.zeros(count, np.intp)).sample(rng).T
+        return rows
+
+    def around(self, centres: Floats) -> Floats:
+        """Return independent Poisson counts, with one row as each group's centre."""
+        values, places = np.zeros((self.k_groups, self.group_size)), self.model.places
+        values[:, places[:, 0]] = np.log(centres + 0.5)
+        values[:, places[:, 1:]] = self.model.family.poisson_dispersion
+        return values.ravel()
+
+    def features(self, rows: Floats) -> Floats:
+        """Return the logs of the counts, and products that tell groups of unlike dependence."""
+        logs = np.log1p(rows)
+        logs = np.nan_to_num(logs - np.nansum(logs, axis=0) / (~np.isnan(logs)).sum(axis=0).clip(1))
+        logs /= logs.std(axis=0) + 1e-12
+        return np.column_stack(
+            [logs, *(logs[:, j] * logs[:, k] for j, k in self.model.blank.pairs)]
+        )
+
+    def sizes(self, totals: Floats) -> Floats:
+        """Return each group's expected number of rows from an E-step's totals."""
+        return totals.reshape(-1, self.k_groups).sum(axis=0)
+
+    def _weighted(self, rows: Floats, weights: Floats) -> list[IncompleteLikelihood]:
+        likelihood = IncompleteLikelihood.of(self.model, rows)
+        return [likelihood.weighted(own) for own in weights.reshape(-1, self.k_groups).T]
+
+    def gradient(self, values: Floats, totals: Floats, panel: TiledPanel) -> Floats:
+        """Return the log-likelihood's gradient from an E-step's totals, by Fisher's identity."""
+        scores = self.derivatives(values, panel.distinct[0])[0]
+        return np.einsum("kni,nk->ki", scores, totals.reshape(-1, self.k_groups)).ravel()
+
+    def largest_gradient(self, values: Floats, totals: Floats, panel: TiledPanel) -> float:
+        """Return the root of the largest residual of the conditions for a constrained maximum."""
+        groups = zip(self._weighted(panel.distinct[0], totals), self.working(values), strict=True)
+        return float(np.sqrt(max(own.climb(own.evaluate(x), 0).kkt_residual for own, x in groups)))
+
+    def derivatives(
+        self, values: Floats, rows: Floats, weights: Floats | None = None
+    ) -> tuple[Floats, Floats | None]:
+        """Differentiate each group's log mass of each row in that group's values."""
+        (rows, which), coordinates = distinct_rows(rows), self.model.coordinates
+        likelihood, scores, hessians = IncompleteLikelihood.of(self.model, rows), [], []
+        for k, (own, x) in enumerate(zip(self.by_group(values), self.working(values), strict=True)):
+            kept = likelihood
+            if weights is not None:
+                # Near the bound a row's score and Hessian are huge, and cancel: both or neither.
+                kept = likelihood.weighted(np.bincount(which, weights[:, k]) * 1.0)
+                point = kept.evaluate(x)
+                hessians.append(coordinates.natural_hessian(own, point.gradient, point.hessian))
+            scores.append((kept.row_scores(x) @ coordinates.working_jacobian(own))[which])
+        return np.array(scores), np.array(hessians) if hessians else None
+
+    def on_bound(self, values: Floats) -> Flags:
+        """Flag the groups whose dependence is as strong as the kernel allows."""
+        return np.array([self.model.slack(x) < _ROUNDING for x in self.working(values)])
+
+    def held(self, values: Floats) -> list[Flags]:
+        """Hold what is at a limit or belongs to a count never seen; then also pairs on a bound."""
+        model, working = self.model, self.working(values)
+        flags = np.isclose(working[:, None], model.limits, 1e-6, 1e-12).any(axis=1)
+        unseen = self.means(values) < _NEVER
+        flags[:, model.places] |= unseen[..., None]
+        for place, (j, k) in enumerate(model.blank.pairs, model.pairs.start):
+            flags[:, place] |= unseen[:, j] | unseen[:, k]
+        # The likelihood need not be concave across the bound.
+        more = flags.copy()
+        more[self.on_bound(values), model.pairs] = True
+        return [flags.ravel(), more.ravel()]
+
+    def unbounded(self, values: Floats) -> Floats:
+        """Build intervals on the values themselves."""
+        return values.copy()
+
+    def unbounded_slopes(self, values: Floats) -> Floats:
+        """Return the derivatives of `unbounded`."""
+        return np.ones_like(values)
+
+    def bounded(self, unbounded: Floats) -> Floats:
+        """Cut the limits of intervals to the parameters' own."""
+        limits, values = self.model.limits.copy(), unbounded.copy()
+        limits[0, self.model.places[:, 0]] = -np.inf
+        self.by_group(values)[:] = np.clip(self.by_group(values), *limits)
+        return values
+
+    def displace(self, values: Floats, shifts: Floats) -> Floats:
+        """Add rows of `shifts` to the values, to first order, keeping them valid."""
+        jacobians = list(map(self.model.coordinates.working_jacobian, self.by_group(values)))
+        moved = self.working(values) + np.einsum("kij,nkj->nki", jacobians, self.by_group(shifts))
+        return self.restore(moved.reshape(len(shifts), -1))
+
+
+class _Partner:
+    """The densities and the M-step of one engine, on its panel's distinct rows."""
+
+    def __init__(self, emission: Counts, rows: Floats, least_weight: float) -> None:
+        self.emission, self.model, self.rows = emission, emission.model, rows
+        self.likelihood = IncompleteLikelihood.of(self.model, rows)
+        self.least_weight = least_weight
+        # The M-step has to compute the table that is asked for next.
+        self._values: Floats = np.empty(0)
+        self._table: Floats = np.empty(0)
+
+    def _logs(self, x: Floats) -> Floats:
+        return np.nan_to_num(self.likelihood.row_loglikes(x), nan=np.nan, neginf=_IMPOSSIBLE)
+
+    def tabulate(self, values: Floats) -> Floats | None:
+        """Return each row's log probability in each group, or None if the values are invalid."""
+        if np.array_equal(values, self._values):
+            return self._table
+        working = self.emission.working(values)
+        unclipped = self.emission.by_group(self.emission.straighten(values))
+        if not np.allclose(working, unclipped, 1e-9, 1e-12):
+            return None
+        if not all(self.model.slack(x) > -_ROUNDING for x in working):
+            return None
+        table = np.column_stack([self._logs(x) for x in working])
+        return None if np.isnan(table).any() else table
+
+    def maximize(self, values: Floats, weights: Floats, afresh: bool) -> Floats | None:
+        """Raise each group's weighted likelihood, or return None if a group has emptied."""
+        if not weights.sum(axis=0).min() >= self.least_weight:
+            return None
+        groups, columns = [], []
+        for x, own in zip(self.emission.working(values), weights.T, strict=True):
+            if afresh:
+                x = self._from_moments(own)
+            for _ in range(_STEPS_AFRESH if afresh else 1):
+                x, logs = self._improve(x, own)
+            groups.append(self.model.coordinates.to_natural(x))
+            columns.append(logs)
+        if np.isnan(table := np.column_stack(columns)).any():
+            return None
+        self._values, self._table = np.concatenate(groups), table
+        return self._values
+
+    def _from_moments(self, weights: Floats) -> Floats:
+        model, params = self.model, np.zeros(self.model.size)
+        for places, column in zip(model.places, self.rows.T, strict=True):
+            counts, own = np.nan_to_num(column), weights * ~np.isnan(column) + 1e-12
+            means = np.full(len(counts), (own @ counts + 0.1) / (own.sum() + 0.1))
+            params[places[0]] = np.log(means[0])
+            params[places[1:]] = model.family.start_dispersion(counts, means, own)
+        return model.made_valid(model.coordinates.to_working(params))
+
+    def _improve(self, x: Floats, weights: Floats) -> tuple[Floats, Floats]:
+        """Return parameters that are no worse, and the rows' log probabilities under them."""
+        weighted = self.likelihood.weighted(weights)
+        point = weighted.evaluate(x)
+        for candidate in weighted.candidates(point) if point.is_finite else ():
+            logs = self._logs(candidate)
+            if weighted.total(logs) >= point.loglike - 1e-14 * abs(point.loglike):
+                return candidate, logs
+        return x, self._logs(x)

@@ -1,0 +1,116 @@
+"""What covariates do to the moves. Each public function becomes a method of the results."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from sgdyn._base.checks import require_alpha, require_choice
+from sgdyn._base.types import Floats, Integers
+from sgdyn.hmm.logit import Logit
+
+if TYPE_CHECKING:
+    from sgdyn.hmm.results import GroupResults
+
+# Intervals take this many plausible values, each averaged over at most this many steps.
+_PLAUSIBLE = 1000
+_STEPS = 2000
+
+
+def logit_rule(result: GroupResults, method: str) -> Logit:
+    """Return the result's rule, refusing one without covariates."""
+    if not isinstance(rule := result.model._rule, Logit):
+        raise NotImplementedError(
+            f"This model does not support {method}, which needs a transition_formula (or "
+            "exog_transition) and at least two groups."
+        )
+    return rule
+
+
+def plausible_rules(result: GroupResults) -> Floats:
+    """Return rows of the rule's values, spread as their uncertainty is."""
+    tables = result._plausible_tables
+    return tables[:: -(-len(tables) // _PLAUSIBLE)]
+
+
+def _by_move(result: GroupResults) -> pd.MultiIndex:
+    model = result.model
+    levels = [model.groups, model.groups, model._sample.covariates.names]
+    return pd.MultiIndex.from_product(levels, names=["from", "to", "covariate"])
+
+
+def odds_ratios(self: GroupResults, alpha: float = 0.05, per: str = "unit") -> pd.DataFrame:
+    """Return the factor by which one more unit of a covariate multiplies the odds of a move.
+
+    The odds are those of the move against staying.
+
+    Parameters
+    ----------
+    alpha : float, default 0.05
+    per : {"unit", "sd"}, default "unit"
+        "sd" takes one standard deviation as the unit, which suits a ratio that never moves by 1.
+
+    Returns
+    -------
+    DataFrame
+        For each (from, to, covariate): the ``odds_ratio`` with its ``lower`` and ``upper`` limits,
+        and its logarithm, the ``slope``, with its ``std_err``. Maximum likelihood adds the
+        two-sided ``pvalue``, and Gibbs the posterior ``probability`` that the ratio is above 1.
+    """
+    require_alpha(alpha)
+    require_choice("per", per, ("unit", "sd"))
+    rule, parameters = logit_rule(self, "odds_ratios"), self.model._parameters
+    places = self.model._emission.size + rule.free_slopes
+    among_params = np.searchsorted(parameters.free, places)
+    unit = 1 / parameters.units[among_params] if per == "sd" else 1
+    slopes = np.array([self._natural, *self._value_limits(alpha)])[:, places] * unit
+    with np.errstate(over="ignore"):
+        ratio, lower, upper = np.exp(slopes)
+    table = {"odds_ratio": ratio, "lower": lower, "upper": upper, "slope": slopes[0]}
+    table["std_err"] = self.bse.to_numpy()[among_params] * unit
+    if self.cov_type == "posterior":
+        table |= self._weigh_differences(self._plausible_tables[:, rule.free_slopes])
+    else:
+        table["pvalue"] = self.pvalues.to_numpy()[among_params]
+    return pd.DataFrame(table, _by_move(self)[rule.free_slopes])
+
+
+def average_effects(self: GroupResults, alpha: float = 0.05) -> pd.DataFrame:
+    """Return the change in each transition probability for one more unit of a covariate.
+
+    This is the derivative at `params`, averaged over the periods that firms leave, each weighted
+    by the probability that the firm was then in the group of origin.
+
+    Parameters
+    ----------
+    alpha : float, default 0.05
+
+    Returns
+    -------
+    DataFrame
+        For each (from, to, covariate), staying included: the ``estimate``, its ``std_err``, and
+        its ``lower`` and ``upper`` limits.
+    """
+    require_alpha(alpha)
+    rule, likelihood = logit_rule(self, "average_effects"), self.model._likelihood
+    panel, smoothed = likelihood.panel, self._membership.smoothed
+
+    def average(values: Floats, steps: Integers) -> Floats:
+        total = sum(
+            rule.average_effects(values, panel.covariates[chunk], smoothed[chunk])
+            for chunk in np.array_split(steps, -(-len(steps) // 8192))
+        )
+        at_risk = np.maximum(smoothed[steps].sum(axis=0), 1e-300)
+        return (total / at_risk[:, None, None] / rule.scale).ravel()
+
+    leaving = np.flatnonzero(~panel.is_first) - 1
+    few = np.random.default_rng(0).permutation(leaving)[:_STEPS]
+    estimate = average(self._values, leaving)
+    plausible = np.array([average(values, few) for values in plausible_rules(self)])
+    plausible += estimate - average(self._values, few)
+    lower, upper = np.quantile(plausible, [alpha / 2, 1 - alpha / 2], axis=0)
+    table = {"estimate": estimate, "std_err": plausible.std(axis=0)}
+    table |= {"lower": np.minimum(lower, estimate), "upper": np.maximum(upper, estimate)}
+    return pd.DataFrame(table, _by_move(self))
