@@ -25,6 +25,9 @@ _LEAST_INDEX = -40.0
 # A lighter row is left out, as the bound may have made its probability 0.
 _LEAST_WEIGHT = 1e-10
 _MOST_ITERATIONS = 30
+# A pair stays at 0 while its whole valid range is shorter than this many standard errors, as
+# Laplace's is for large counts.
+_LEAST_REACH = 1e-3
 
 
 class Pooled:
@@ -62,13 +65,25 @@ class Pooled:
         """Return the distribution, as that of one row."""
         return joint_law(self.blank.margins(x, derivatives=False), x[self.pairs], self.kernel)
 
+    def corners(self, x: Floats) -> Corners:
+        """Return Sarmanov's bracket at the extremes of the counts."""
+        mixing = self.blank.mixing(self.blank.margins(x, derivatives=False))
+        return Corners([kernel.extremes() for kernel in mixing], x[self.pairs])
+
+    @np.errstate(all="ignore")
+    def limits_at(self, point: Point) -> Floats:
+        """Return `limits`, which also hold at 0 the pairs that could change nothing."""
+        limits, at_zero = self.limits.copy(), point.x[self.pairs] == 0
+        if self.blank.kernel and at_zero.any():
+            widths = np.diff(self.corners(point.x).ranges())[:, 0]
+            reach = widths * np.sqrt(-np.diag(point.hessian)[self.pairs])
+            limits[:, self.pairs][:, at_zero & ~((reach > _LEAST_REACH) & (reach < np.inf))] = 0
+        return limits
+
     @np.errstate(all="ignore")
     def slack(self, x: Floats) -> float:
         """Return the least value of Sarmanov's bracket, which is negative where `x` is invalid."""
-        if not self.blank.kernel:
-            return 1.0
-        mixing = self.blank.mixing(self.blank.margins(x, derivatives=False))
-        return float(Corners([kernel.extremes() for kernel in mixing], x[self.pairs]).values.min())
+        return float(self.corners(x).values.min()) if self.blank.kernel else 1.0
 
     def made_valid(self, x: Floats) -> Floats:
         """Bring parameters within their limits, and shrink the dependence to its bound."""
@@ -165,15 +180,16 @@ class IncompleteLikelihood:
     def climb(self, point: Point, maxiter: int) -> Solution:
         """Take constrained Newton steps."""
         stand_in: Any = self
-        return Newton(stand_in, self.model.limits).maximize(point, maxiter)
+        return Newton(stand_in, self.model.limits_at(point)).maximize(point, maxiter)
 
     def candidates(self, point: Point) -> Iterator[Floats]:
         """Yield valid parameters that may improve on a point, the cheapest first."""
-        lower, upper = self.model.limits
+        lower, upper = self.model.limits_at(point)
+        free, x = lower < upper, point.x.copy()
         with suppress(LinAlgError):
-            x = point.x + cho_solve(cho_factor(-point.hessian), point.gradient)
+            x[free] += cho_solve(cho_factor(-point.hessian[free][:, free]), point.gradient[free])
             near = (abs(x - point.x) < 1 + abs(point.x)).all()
-            if near and ((lower < x) & (x < upper)).all() and self.model.slack(x) > 0:
+            if near and ((lower < x) & (x < upper))[free].all() and self.model.slack(x) > 0:
                 yield x
         for maxiter in (1, _MOST_ITERATIONS):
             yield self.model.made_valid(self.climb(point, maxiter).x)

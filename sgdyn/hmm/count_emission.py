@@ -7,7 +7,7 @@ import numpy as np
 from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._native import hmm_kernels
 from sgdyn.counts.incomplete import IncompleteLikelihood, Pooled
-from sgdyn.counts.law import MarginLaw
+from sgdyn.counts.margin_law import MarginLaw
 from sgdyn.hmm.emission import Emission, first_reaching
 from sgdyn.hmm.layout import TiledPanel, distinct_rows
 
@@ -188,13 +188,13 @@ class Counts(Emission):
         return np.array([self.model.slack(x) < _ROUNDING for x in self.working(values)])
 
     def held(self, values: Floats) -> list[Flags]:
-        """Hold what is at a limit or belongs to a count never seen; then also pairs on a bound."""
+        """Hold what is at a limit or what the data could not move; then also pairs on a bound."""
         model, working = self.model, self.working(values)
         flags = np.isclose(working[:, None], model.limits, 1e-6, 1e-12).any(axis=1)
         unseen = self.means(values) < _NEVER
         flags[:, model.places] |= unseen[..., None]
         for place, (j, k) in enumerate(model.blank.pairs, model.pairs.start):
-            flags[:, place] |= unseen[:, j] | unseen[:, k]
+            flags[:, place] |= unseen[:, j] | unseen[:, k] | (working[:, place] == 0)
         # The likelihood need not be concave across the bound.
         more = flags.copy()
         more[self.on_bound(values), model.pairs] = True

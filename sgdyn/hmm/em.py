@@ -102,7 +102,7 @@ def polish(
     while True:
         run = accelerate(likelihood, engine, values, maxiter - done, tol, progress)
         done += max(run.iterations, 1)
-        if run.loglike == -np.inf or done >= maxiter:
+        if run.loglike == -np.inf or done >= maxiter or np.array_equal(run.values, values):
             return run._replace(iterations=done)
         engine.set(run.values)
         totals = engine.expect()

@@ -201,8 +201,9 @@ def _option_notes(result: GroupResults, alpha: float) -> list[str]:
     if isinstance(emission, Counts):
         if at_limit:
             notes.append(
-                "A count parameter without an interval is at its limit, or belongs to a count that "
-                "its group never shows. Another family may suit better."
+                "A count parameter without an interval is at its limit, or the data cannot move "
+                "it: its group never shows the count, or the counts are too large for the Laplace "
+                "kernel. Another family or kernel may suit better."
             )
         if bound := [
             group_label(group) for group in model.groups[emission.on_bound(result._values)]

@@ -95,6 +95,18 @@ def test_one_group_is_an_intercept_only_count_model(family, kernel):
 
 
 @pytest.mark.slow
+def test_three_counts_of_which_no_row_has_all():
+    rng = np.random.default_rng(8)
+    panel = rng.poisson(np.repeat([1, 5], 30)[:, None, None], (60, 4, 3)).astype(float)
+    np.put_along_axis(panel, rng.integers(3, size=(60, 4, 1)), np.nan, axis=2)
+    model = sgdyn.StrategicGroupHMM(panel, 2, dynamics="static", **POISSON)
+    fit = model.fit(starts=1, n_jobs=1)
+    assert fit.converged
+    assert_allclose(fit.means, np.nanmean(panel.reshape(2, -1, 3), axis=1), rtol=0.05)
+    check_derivatives(model, fit.params * 0.8)
+
+
+@pytest.mark.slow
 def test_groups_that_differ_only_in_dependence_are_recovered():
     frame, *_ = simulate(np.random.default_rng(2), [[3, 3]] * 2, [0.9, -0.9], 300, 15)
     fit = build(frame, **POISSON).fit(starts=2, n_jobs=1)
@@ -161,6 +173,18 @@ def test_a_group_that_never_shows_a_count():
     held = ["log_mu[1, y2]", "theta[1, y2]", "omega[1, y1, y2]"]
     assert fit.bse.index[fit.bse.isna()].tolist() == held
     assert fit.means.iloc[1, 1] < 1e-6 < fit.interval("means").upper.iloc[3] < 0.05
+
+
+@pytest.mark.parametrize("mean", [pytest.param(15, marks=pytest.mark.slow), 500])
+def test_counts_too_large_for_the_laplace_kernel_still_fit(mean):
+    rng = np.random.default_rng(7)
+    panel = rng.poisson(mean * np.repeat([1, 3], 20)[:, None, None], (40, 4, 2))
+    model = sgdyn.StrategicGroupHMM(panel, 2, family="double_poisson", kernel="laplace")
+    fit = model.fit(starts=1, n_jobs=1)
+    assert fit.converged
+    assert_allclose(fit.means, panel.reshape(2, -1, 2).mean(axis=1), rtol=1e-3)
+    # The data say nothing about omega, so its error is either missing or vast.
+    assert not fit.bse["omega[1, y1, y2]"] < 1e4
 
 
 def test_an_interrupt_in_the_m_step_stops_the_fit(fitted, monkeypatch):
