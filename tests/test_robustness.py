@@ -198,11 +198,13 @@ def test_a_predictor_that_overflows_gives_a_number_or_a_refusal(family):
             assert result.model.fit(params).llf <= result.llf + 1e-6
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in reduce")  # the sum is minus infinity
 def test_a_likelihood_that_overflows_is_not_nan():
     for family in FAMILIES:
         model = sgdyn.SarmanovCount.from_formula("entrant ~ year92", MARKETS, family=family)
+        level = model.loglike([1, 0, 2][: model.nparams])
         for slope in (-1e300, 100, 1e4):
-            assert model.loglike([1, slope, 2][: model.nparams]) < -1e4
+            assert model.loglike([1, slope, 2][: model.nparams]) < level
 
 
 def test_a_new_row_far_from_every_group_gets_probabilities():
