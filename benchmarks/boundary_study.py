@@ -1,6 +1,6 @@
 """Monte Carlo study of the count model's intervals inside, near and on the bound.
 
-    python benchmarks/boundary_study.py FOLDER [--replications 1000] [--jobs -1] [--part bootstrap]
+    python benchmarks/boundary_study.py FOLDER [--replications 600] [--jobs -1] [--part bootstrap]
 
 Each finished block of replications is kept in FOLDER, so a run that was stopped goes on from there.
 It prints the tables of docs/boundary.md, and writes every combination to FOLDER/*.csv.
@@ -140,13 +140,15 @@ def report_summary(records, folder):
     cells = records.groupby(["design", "truth", "n"], sort=False)
     means = cells.mean()
     means.to_csv(folder / "summary.csv")
+
+    def margins(prefix):
+        own = means.filter(regex=f"^{prefix}margin")
+        return percent(own.mean(axis=1)) + " (" + percent(own.min(axis=1)) + ")"
+
     table = percent(means[["binds", "constrained", "one-step", "omega"]])
-    table["width"] = means["width"].map("{:.2f}".format)
-    table["worst coefficient"] = percent(means.filter(regex="^margin").min(axis=1))
-    table[["auto keeps laplace", "auto omega"]] = percent(
-        means[["auto keeps laplace", "auto omega"]]
-    )
-    table["auto worst coefficient"] = percent(means.filter(regex="^auto margin").min(axis=1))
+    table["width"], table["margins"] = means["width"].map("{:.2f}".format), margins("")
+    table["auto: laplace"] = percent(means["auto keeps laplace"])
+    table["auto: omega"], table["auto: margins"] = percent(means["auto omega"]), margins("auto ")
     print(monte_carlo_error(cells.size().min()), markdown(table.reset_index()), sep="\n")
     print(markdown(percent(means.filter(like="rejects").dropna()).reset_index()))
 
@@ -175,7 +177,7 @@ def report_bootstrap(records, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--replications", type=int, default=1000)
+    parser.add_argument("--replications", type=int, default=600)
     parser.add_argument("--jobs", type=int, default=-1)
     parser.add_argument("--part", choices=["summary", "bootstrap"], help="run this part alone")
     options = parser.parse_args()

@@ -102,6 +102,11 @@ def run_bootstrap(
             "The parametric bootstrap draws independent rows, so it cannot respect clusters. "
             "Choose another method, or fit without clusters."
         )
+    if method == "parametric" and result.invalid_rows:
+        raise ValueError(
+            f"The fit is no distribution in {result.invalid_rows:,} rows, so counts cannot be "
+            "drawn from it. Choose another method, or fit with constrain=True."
+        )
     if model.nobs > _MOST_ROWS.get(method, np.inf):
         raise ValueError(
             f"method={method!r} takes at most {_MOST_ROWS[method]:,} rows, weights included; the "
