@@ -14,6 +14,8 @@ MARGINS = {
     "dummy": [[-0.2, 0.4, 0.8], [0.0, -0.3, 1.3]],
     # The lower bound gives the cell (0, 0) no probability, so the score has no mean of zero.
     "empty cell": [[0.5, 0.2, 1.5], [0.6, 0.1, 1.3]],
+    # The counts occur together in a handful of rows.
+    "rare": [[-3.0, 0.2], [-3.0, 0.2]],
     "8 regressors": [[-0.3, 0.3, 0.8], [-0.1, 0.2, 1.3]],
 }
 NEAR = 2  # standard errors inside the bound
@@ -21,7 +23,7 @@ NEAR = 2  # standard errors inside the bound
 
 @dataclass(frozen=True)
 class Design:
-    """`place` is independent, inside (0.4 of the upper bound), near, on or on lower."""
+    """`place` is independent, weak, inside, near, on or on lower."""
 
     name: str
     rows: int
@@ -38,7 +40,7 @@ class Design:
     @cached_property
     def _model(self):
         counts = np.random.default_rng(0).poisson(1, (self.rows, 2))
-        return sgdyn.SarmanovCount(counts, self.exog, kernel="laplace")
+        return self._build(counts, "laplace")
 
     def _dependence(self, params):
         return measure_dependence(self._model._likelihood, self._model._working(params))
@@ -46,13 +48,20 @@ class Design:
     @cached_property
     def params(self):
         width = self.exog.shape[1] - 1
-        margins = [[a, *[b / np.sqrt(width)] * width, theta] for a, b, theta in MARGINS[self.name]]
+        margins = [[a, *[b / np.sqrt(width)] * width, *c] for a, b, *c in MARGINS[self.name]]
         params = np.append(margins, 0.0)
         low, high = self._dependence(params).ranges[0]
         params[-1] = 1.0
         # The standard error of a correlation is about 1 / sqrt(rows).
         near = high - NEAR / np.sqrt(self.rows) / self._dependence(params).correlations[0]
-        places = {"independent": 0, "inside": 0.4 * high, "near": near, "on": high, "on lower": low}
+        places = {
+            "independent": 0,
+            "inside": 0.4 * high,
+            "near": near,
+            "on": high,
+            "weak": 0.1 * high,
+            "on lower": low,
+        }
         params[-1] = places[self.place]
         return pd.Series(params, self._model.param_names)
 
@@ -68,4 +77,9 @@ class Design:
         return self._law.sample(rng).T
 
     def fit(self, counts, kernel="laplace"):
-        return sgdyn.SarmanovCount(counts, self.exog, kernel=kernel).fit(n_jobs=1)
+        return self._build(counts, kernel).fit(n_jobs=1)
+
+    def _build(self, counts, kernel):
+        # Counts that are nearly all 0 or 1 say nothing of a dispersion.
+        family = "poisson" if self.name == "rare" else "double_poisson"
+        return sgdyn.SarmanovCount(counts, self.exog, family=family, kernel=kernel)

@@ -37,7 +37,7 @@ SUMMARY_CELLS = [
     }.items()
     for place in places
     for rows in SIZES
-]
+] + [Design("rare", 1000, place) for place in ("independent", "weak", "inside")]
 
 
 def replicate_bootstrap(design, rng):
@@ -50,7 +50,7 @@ def replicate_bootstrap(design, rng):
         found = resampler.run(scheme, list(STOPS.values()), RESAMPLES, rng, 1, False)
         for (stop, k), one_step, interval in product(enumerate(STOPS), (True, False), INTERVALS):
             resamples = Resamples(found.values[:, stop], found.failures)
-            known = resampler.estimates, resampler.shifts
+            known = resampler.estimates, resampler.shifts, resampler.fixed_errors
             record = Record(scheme, resamples, *known, STOPS[k], one_step, interval)
             low, high = record.uncertainty().limits(0.05)
             covered = (low <= truth) & (truth <= high)

@@ -100,6 +100,12 @@ def bootstrap_limits(
 
     `deviations`, one resample along the first axis, stand for the estimate less the truth.
     """
+    # The usual level passes, so that a trial run of a few resamples still prints.
+    if alpha * (len(deviations) + 1) < 1 and alpha < 0.05:
+        raise ValueError(
+            f"{len(deviations):,} resamples cannot give limits at alpha={alpha:g}, which takes at "
+            f"least {np.ceil(1 / alpha) - 1:,.0f}. Raise nrep."
+        )
     # This takes the (n + 1) p-th of n draws, which is exact for a pivot.
     quantile = partial(np.quantile, axis=0, method="weibull")
     if interval == "symmetric":

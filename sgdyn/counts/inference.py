@@ -9,6 +9,8 @@ from sgdyn.counts.dependence import information_floor
 from sgdyn.counts.estimate import Estimate
 from sgdyn.counts.likelihood import Likelihood
 
+FEW_TOGETHER = 10
+
 
 def score_variance(likelihood: Likelihood, x: Floats, clusters: csr_array | None) -> Floats:
     """Return the variance of the total score, from that of the rows or of clusters of them.
@@ -80,6 +82,38 @@ def one_step(
         covariance = informed
     # A copula's matrix has no likelihood beyond its bound, so there is no step to take.
     return gain if likelihood.kernel else np.zeros_like(gain), covariance
+
+
+def sparse_pairs(likelihood: Likelihood) -> tuple[int, ...]:
+    """Find the pairs of rare counts that occur together in too few rows for a normal error."""
+    sample, weights = likelihood.sample, likelihood.sample.weights
+    occurs = sample.counts > [[own.truncated] for own in likelihood.specifications]
+    rare = occurs @ weights < weights.sum() / 2
+    return tuple(
+        place
+        for place, (j, k) in enumerate(likelihood.pairs)
+        if rare[j] and rare[k] and weights[occurs[j] & occurs[k]].sum() < FEW_TOGETHER
+    )
+
+
+def added_events(
+    likelihood: Likelihood, fit: Estimate, sparse: tuple[int, ...]
+) -> tuple[Floats, Floats]:
+    """Return what two more joint events would add to each parameter, and to its variance.
+
+    A sparse pair's omega is linear in the number of such events, whose Wald interval is too short
+    upwards. Agresti and Coull mend that of a rate in this way.
+    """
+    x, first = fit.solution.x, likelihood.blocks[-1].start
+    each, moved = np.zeros(len(x)), [pair for pair in sparse if not fit.held[first + pair]]
+    if likelihood.kernel and moved:
+        # An event moves the estimate by the slope of its variance.
+        here, there = (
+            information_floor(likelihood, np.where(np.arange(len(x)) < first, x, omega))[moved]
+            for omega in (0.0, 1e-6)
+        )
+        each[first:][moved] = (1 / there - 1 / here) / 1e-6
+    return 2 * each, 2 * each**2
 
 
 def _sandwich(bread: Floats, variance: Floats) -> Floats:

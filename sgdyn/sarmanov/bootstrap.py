@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from sgdyn._base.checks import require_alpha, require_choice, require_integer
 from sgdyn._base.parallel import Progress, single_threaded_blas
@@ -21,6 +22,8 @@ from sgdyn.sarmanov.uncertainty import Uncertainty
 
 _DEFAULT_METHOD = "pairs"
 _MOST_STEPS = 100
+# In a larger sample, a function of the parameters is straight over their errors.
+_MOST_RECOMPUTED_ROWS = 10_000
 _MOST_RESAMPLES = 1_000_000
 _MOST_VALUES = 50_000_000
 _MOST_ROWS = {"parametric": 50_000_000, "subsample": 999_999_999}
@@ -43,6 +46,8 @@ class Record:
         With values of shape (resamples, 2, estimates): constrained, and after one more step.
     estimates, shifts : ndarray
         The full sample's values, and how far its unconstrained step moves them.
+    fixed_errors : ndarray
+        The standard errors of what cannot be resampled, and NaN for the rest.
     k_steps : int or None
     one_step : bool
     interval : str
@@ -52,23 +57,35 @@ class Record:
     resamples: Resamples
     estimates: Floats
     shifts: Floats
+    fixed_errors: Floats
     k_steps: int | None
     one_step: bool
     interval: str
 
-    def uncertainty(self) -> Uncertainty:
-        """Return that of the parameters and the correlations."""
-        return self.of(self.estimates, self.shifts, self.resamples.values[:, int(self.one_step)])
+    def uncertainty(self, draws: Floats | None = None) -> Uncertainty:
+        """Return that of the parameters and the correlations, by default from their own draws."""
+        draws = self.resamples.values[:, int(self.one_step)] if draws is None else draws
+        deviations = self._deviations(self.estimates, self.shifts, draws)
+        fixed = np.flatnonzero(~np.isnan(self.fixed_errors))
+        scores = ndtri((np.arange(len(draws)) + 0.5) / len(draws))
+        for place in fixed:
+            shuffled = np.random.default_rng(place).permutation(scores / scores.std(ddof=1))
+            deviations[:, place] = self.fixed_errors[place] * shuffled
+        shifts = self.shifts * self.one_step
+        return Uncertainty.from_deviations(self.estimates, shifts, deviations, self.interval)
 
     def of(self, estimates: Floats, shifts: Floats, draws: Floats) -> Uncertainty:
-        """Return that of any quantities, given their values in the resamples."""
-        shifts = shifts * self.one_step
+        """Return that of other quantities, given their values in the resamples."""
+        deviations, shifts = self._deviations(estimates, shifts, draws), shifts * self.one_step
+        return Uncertainty.from_deviations(estimates, shifts, deviations, self.interval)
+
+    def _deviations(self, estimates: Floats, shifts: Floats, draws: Floats) -> Floats:
         # Simulated samples come from the constrained estimate, and the others from the data.
-        truth = estimates if self.scheme.method == "parametric" else estimates + shifts
-        deviations = self.scheme.scale * (draws - truth)
+        stepped = self.one_step and self.scheme.method != "parametric"
+        deviations = self.scheme.scale * (draws - estimates - stepped * shifts)
         # What is held differs by rounding alone.
         deviations[:, np.ptp(draws, axis=0) <= 1e-12 * np.abs(estimates)] = 0
-        return Uncertainty.from_deviations(estimates, shifts, deviations, self.interval)
+        return deviations
 
 
 def run_bootstrap(
@@ -124,12 +141,13 @@ def run_bootstrap(
         else:
             scheme = resampler.scheme(method, m)
         found = resampler.run(scheme, [k_steps], nrep, rng, n_jobs, disp)
-    advice = "Raise m, or use" if scheme.m < scheme.n_units else "Merge rare categories, or use"
-    found.checked(f"{advice} method='parametric'." if method != "parametric" else "", 4)
+    remedies = ["merge rare categories", "use family='negbin' for a very dispersed count"]
+    remedies += ["raise m"] * (scheme.m < scheme.n_units)
+    remedies += ["use method='parametric'"] * (method != "parametric" and not errors.n_clusters)
+    found.checked(f"You could {', or '.join(remedies)}.", 4)
+    known = resampler.estimates, resampler.shifts, resampler.fixed_errors
     found = replace(found, values=found.values[:, 0])
-    record = Record(
-        scheme, found, resampler.estimates, resampler.shifts, k_steps, one_step, interval
-    )
+    record = Record(scheme, found, *known, k_steps, one_step, interval)
     return SarmanovBootstrap._around(result, replace(errors, cov_type="bootstrap"), record)
 
 
@@ -159,7 +177,7 @@ class SarmanovBootstrap(SarmanovResults, kind="sarmanov-bootstrap"):
         boot = cls(result.model, result._fit, errors)
         boot.__dict__.update(result._computed())
         boot._record = record
-        boot._correlation_uncertainty = record.uncertainty()[len(boot.params) :]
+        boot._correlation_uncertainty = replace(record.uncertainty()[len(boot.params) :], most=1)
         boot.method, boot.m, boot.k_steps = record.scheme.method, record.scheme.m, record.k_steps
         boot.nrep, boot.failures = record.resamples.nrep, dict(record.resamples.failures)
         return boot
@@ -176,20 +194,41 @@ class SarmanovBootstrap(SarmanovResults, kind="sarmanov-bootstrap"):
         return pd.DataFrame(values, columns=self.params.index, copy=True)
 
     @cached_property
+    def _straight_draws(self) -> Floats:
+        """The draws, with each coefficient taken to first order in its product with a dispersion.
+
+        As a ratio of the two it has no finite variance, and a few draws would make its covariance.
+        """
+        record = self._record
+        constrained, stepped = np.moveaxis(record.resamples.values, 1, 0)
+        deviations = constrained - record.estimates
+        for position, own in enumerate(self.model._specifications):
+            if own.scaled:
+                mean, dispersion = (b.params for b in self.model._predictor_blocks(position)[:2])
+                deviations[:, mean] *= constrained[:, dispersion] / record.estimates[dispersion]
+        return record.estimates + deviations + (stepped - constrained) * record.one_step
+
+    @cached_property
     def _uncertainty(self) -> Uncertainty:
-        return self._record.uncertainty()[: len(self.params)]
+        covariance = self._record.uncertainty(self._straight_draws).covariance
+        return replace(self._record.uncertainty(), covariance=covariance)[: len(self.params)]
 
     def _carry(
         self, estimates: Floats, jacobian: Floats, function: Callable[[Floats], Floats]
     ) -> Uncertainty:
-        constrained, stepped = np.moveaxis(self._record.resamples.values, 1, 0)
-        size, draws = len(self.params), []
+        record, size = self._record, len(self.params)
+        shifts = jacobian @ record.shifts[:size]
+        if self.nobs > _MOST_RECOMPUTED_ROWS:
+            moves = (self._straight_draws - record.estimates)[:, :size] @ jacobian.T
+            return record.of(estimates, shifts, estimates + moves)
+        constrained, stepped = np.moveaxis(record.resamples.values[..., :size], 1, 0)
+        draws = []
         with single_threaded_blas(), Progress(len(constrained), "Resamples", None) as progress:
-            for params in constrained[:, :size]:
+            for params in constrained:
                 draws.append(function(params))
                 progress.advance()
-        steps = (stepped - constrained)[:, :size] @ jacobian.T * self._record.one_step
-        return self._record.of(estimates, jacobian @ self._record.shifts[:size], draws + steps)
+        steps = (stepped - constrained) @ jacobian.T * record.one_step
+        return record.of(estimates, shifts, draws + steps)
 
     def conf_int(self, alpha: float = 0.05, interval: str | None = None) -> pd.DataFrame:
         """Return intervals for the parameters.
@@ -252,6 +291,8 @@ class SarmanovBootstrap(SarmanovResults, kind="sarmanov-bootstrap"):
                 "With one_step=False the constrained estimate itself is resampled. Near the bound, "
                 "and on it, such intervals can cover less often than they claim."
             )
+        if sparse := ", ".join(self._sparse_names):
+            yield f"No resample can show the error of {sparse}, which is therefore the fit's own."
         if self.n_failed:
             yield f"{record.resamples.failure_note()} The tables rest on the others."
 

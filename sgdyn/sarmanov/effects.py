@@ -184,7 +184,7 @@ def get_margeff(
     if uncertainty.shifts.any():
         notes.append("The bound binds, so p and the intervals allow for the one-step estimate too.")
     if uncertainty.deviations is not None:
-        notes.append(f"The effects were recomputed in {len(uncertainty.deviations):,} resamples.")
+        notes.append(f"The errors and intervals rest on {len(uncertainty.deviations):,} resamples.")
     return MarginalEffects(pd.Series(uncertainty.estimates, index), options, uncertainty, notes)
 
 

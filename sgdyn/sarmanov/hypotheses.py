@@ -51,7 +51,9 @@ def test_independence(self: SarmanovResults, method: str | None = None) -> ChiSq
     if method == "wald":
         places = np.arange(len(self.params))[self.model._blocks[-1]]
         places = places[~self._fit.held[places]]
-        values, block = self._fit.one_step[places], self._covariance[np.ix_(places, places)]
+        sparse = np.isin(places - self.model._blocks[-1].start, self._fit.sparse)
+        values = np.where(sparse, self._fit.params[places], self._fit.one_step[places])
+        block = self._covariance[np.ix_(places, places)]
         statistic, df = _wald_statistic(values, block), len(places)
     elif method == "score":
         statistic = self._score_statistic

@@ -9,6 +9,7 @@ from sgdyn._base.summary import Summary, Table, facts_table, number, wrapped_tab
 from sgdyn._base.types import Floats
 from sgdyn.counts.choice import COPULA, NARROWEST_RANGE
 from sgdyn.counts.copula import LARGEST_CORRELATION
+from sgdyn.counts.inference import FEW_TOGETHER
 
 if TYPE_CHECKING:
     from sgdyn.sarmanov.results import SarmanovResults
@@ -179,13 +180,20 @@ def _dependence_notes(result: "SarmanovResults") -> Iterator[str]:
             "The matrix of latent correlations is on its bound, where it is nearly singular: one "
             "count is close to a function of the others. The correlations' intervals ignore that."
         )
-    elif result._uncertainty.shifts.any():
+    elif result.at_boundary and result._uncertainty.shifts.any():
         yield (
             "The dependence is on its bound: any more would make some probability negative. The "
             "one-step estimate ignores the bound. Each interval covers the usual ones around both "
             "estimates, uncut, and p is the larger of their two. If the one-step estimate lies far "
             "beyond the bound, the data are more dependent than this kernel can express; "
             "kernel='gaussian_copula' has the full range."
+        )
+    if sparse := ", ".join(result._sparse_names):
+        yield (
+            f"The counts of {sparse} are positive together in fewer than {FEW_TOGETHER} rows. "
+            + "The one-step estimate and the standard error allow for two such rows more. "
+            * (result.model.kernel != COPULA)
+            + "Judge independence by test_independence('lr'), and only roughly."
         )
     if not result._fit.constrain and result.invalid_rows:
         yield (

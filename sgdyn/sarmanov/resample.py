@@ -69,29 +69,41 @@ class Resampler:
     ----------
     estimates, shifts : ndarray
         The full sample's values, and how far its unconstrained step moves them.
+    fixed_errors : ndarray
+        The standard errors of what cannot be resampled, and NaN for the rest.
     """
 
     def __init__(self, result: "SarmanovResults", clusters: csr_array | None) -> None:
         model, record = result.model, result._fit
         likelihood, x = result._likelihood(), model._working(result.params)
         fit = estimate(likelihood, record.constrain, _REFIT_ITERATIONS, x, model._independent)
-        gain = np.nan_to_num(one_step(likelihood, fit)[0]) * record.constrain
+        gain, covariance = map(np.nan_to_num, one_step(likelihood, fit))
         # Each resample runs in one thread.
         self._likelihood = likelihood = replace(likelihood, n_jobs=1)
         self._x, self._clusters, self._coordinates = x, clusters, model._coordinates
         self._kernel, self._n_rows = model.kernel, model.nobs
         limits = refit_limits(likelihood, x, record.held)
-        self._refitter = Refitter(likelihood, x, limits, gain, record.constrain)
+        first = likelihood.blocks[-1].start
+        # Resampling cannot fill a cell that is all but empty, so these pairs keep the fit's errors.
+        kept = np.union1d(record.sparse, np.flatnonzero(record.held[first:])).astype(np.intp)
+        if not likelihood.kernel:
+            limits[:, first + kept] = x[first + kept]
+        self._refitter = Refitter(likelihood, x, limits, gain * record.constrain, record.constrain)
         self._few_rows = representative_rows(
             likelihood, x, _CORRELATION_CELLS, _LEAST_CORRELATION_ROWS
         )
         self.estimates = np.append(result.params, result._dependence["correlations"])
         self._offset = self.estimates - self._values(x[None])[0]
         self._slopes = np.vstack(
-            [self._coordinates.natural_jacobian(x), self._correlation_slopes(np.diag(gain))]
+            [self._coordinates.natural_jacobian(x), self._correlation_slopes(np.diag(covariance))]
         )
-        step = gain @ fit.solution.point.gradient * record.at_boundary
-        self.shifts = np.append(record.one_step - record.params, self._slopes[len(x) :] @ step)
+        shift = record.one_step - record.params
+        step = model._jacobian(record.params) @ shift
+        self.shifts = np.append(shift, self._slopes[len(x) :] @ step)
+        self.fixed_errors = np.full(len(self.estimates), np.nan)
+        errors = np.sqrt(np.diag(record.covariance))[first + kept]
+        self.fixed_errors[first + kept] = errors
+        self.fixed_errors[len(x) + kept] = errors * abs(self._slopes[len(x) + kept, first + kept])
 
     @property
     def n_units(self) -> int:

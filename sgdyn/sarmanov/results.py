@@ -17,7 +17,7 @@ from sgdyn.counts.bracket import pair_matrix
 from sgdyn.counts.choice import residual_correlations
 from sgdyn.counts.dependence import measure_dependence, score_statistic
 from sgdyn.counts.estimate import Estimate, null_loglike
-from sgdyn.counts.inference import one_step
+from sgdyn.counts.inference import added_events, one_step, sparse_pairs
 from sgdyn.counts.likelihood import Likelihood
 from sgdyn.sarmanov import hypotheses
 from sgdyn.sarmanov.covariance import Covariance
@@ -48,6 +48,7 @@ class _Fit:
     iterations: int
     kkt_residual: float
     n_jobs: int
+    sparse: tuple[int, ...] = ()  # the pairs whose counts hardly occur together
 
 
 class SarmanovResults(Predictions, kind="sarmanov"):
@@ -59,7 +60,8 @@ class SarmanovResults(Predictions, kind="sarmanov"):
         The maximum likelihood estimates, valid in every row unless fitted with constrain=False.
     params_one_step : Series
         The estimates plus one Newton step that ignores validity. Intervals and Wald tests span
-        this and `params`, so that they hold on a boundary. Equal to `params` if no bound binds.
+        this and `params`, so that they hold on a boundary. Equal to `params` unless a bound binds
+        or two rare counts hardly occur together.
     held : list of str
         Parameters that stopped at a limit or that the data cannot move. They have no standard
         error, and the others' treat them as known.
@@ -103,6 +105,9 @@ class SarmanovResults(Predictions, kind="sarmanov"):
         variance = errors.score_variance(model, likelihood, solution.x)
         gain, covariance = one_step(likelihood, fit, variance)
         step = gain @ solution.point.gradient if solution.binding else np.zeros(len(params))
+        sparse = sparse_pairs(likelihood)
+        further, spread = added_events(likelihood, fit, sparse)
+        step, covariance = step + further, covariance + np.diag(spread)
         independent = np.append(fit.independent.x, np.zeros(len(likelihood.pairs)))
         record = _Fit(
             params=params,
@@ -119,6 +124,7 @@ class SarmanovResults(Predictions, kind="sarmanov"):
             iterations=solution.iterations,
             kkt_residual=solution.kkt_residual,
             n_jobs=likelihood.n_jobs,
+            sparse=sparse,
         )
         return cls(model, record, errors)
 
@@ -204,6 +210,12 @@ class SarmanovResults(Predictions, kind="sarmanov"):
             for name in self.params.index[self._fit.held & matrix.any(axis=0)]:
                 raise ValueError(f"{show(name)} is held fixed and cannot be tested; see summary().")
         return restrictions
+
+    @property
+    def _sparse_names(self) -> list[str]:
+        """The estimated pairs whose counts hardly occur together."""
+        names = self.params.index[self.model._blocks[-1]]
+        return [names[k] for k in self._fit.sparse if names[k] not in self.held]
 
     @cached_property
     def _residual_correlation(self) -> Floats:

@@ -31,6 +31,8 @@ class Uncertainty:
         Draws of the error. Without them it is taken to be normal.
     interval : str
         How limits are read off the deviations.
+    most : float
+        The largest size that the quantities can have.
     """
 
     estimates: Floats
@@ -38,6 +40,7 @@ class Uncertainty:
     covariance: Floats
     deviations: Floats | None = None
     interval: str = "symmetric"
+    most: float = np.inf
 
     @classmethod
     def from_deviations(
@@ -93,7 +96,7 @@ class Uncertainty:
             margin = ndtri(1 - alpha / 2) * self.errors
             return low - margin, high + margin
         below, above = bootstrap_limits(0 * low, self.deviations, alpha, self.interval)
-        return low + below, high + above
+        return np.maximum(low + below, -self.most), np.minimum(high + above, self.most)
 
     def table(
         self, labels: Iterable[str], heading: str, alpha: float

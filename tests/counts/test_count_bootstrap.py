@@ -169,7 +169,12 @@ def test_effects_and_correlations_are_recomputed_in_each_resample(bound):
         effects.append(model.predict(params, {"year92": [0, 1]}).diff().iloc[1])
         matrix = model.predict(params, which="cov").to_numpy().T
         correlations.append(np.mean(matrix[1] / np.sqrt(matrix[0] * matrix[3])))
-    assert_allclose(boot.bse, boot.resamples.std() / 2)
+    draws = boot.resamples
+    for name in ("incumbent", "entrant"):
+        own, theta = draws.filter(like=f"{name}_").columns[:2], f"{name}_theta"
+        products = draws[own].mul(draws[theta], axis=0) - np.outer(draws[theta], bound.params[own])
+        draws[own] = products / bound.params[theta]
+    assert_allclose(boot.bse, draws.std() / 2)
     assert_allclose(boot.get_margeff(dummy=True).margeff_se, np.std(effects, 0, ddof=1) / 2)
     assert_allclose(boot.correlation_frame()["se"], np.std(correlations, ddof=1) / 2, rtol=1e-6)
 
@@ -215,6 +220,49 @@ def test_a_seed_gives_one_result_for_any_number_of_workers():
     one, two = (result.bootstrap(230, k_steps=2, rng=3, n_jobs=n_jobs) for n_jobs in (1, 2))
     assert_array_equal(one.resamples, two.resamples)
     assert not np.array_equal(one.bse, result.bootstrap(230, k_steps=2, rng=4).bse)
+
+
+def rare_pair(together, kernel):
+    cells = [[0, 0], [1, 0], [0, 1], [2, 0], [0, 2], [1, 1]]
+    weights = [900, 40, 40, 1, 1, together]
+    return SarmanovCount(cells, family="poisson", kernel=kernel, freq_weights=weights).fit()
+
+
+@pytest.mark.parametrize("together", [0, 1, 4])
+def test_a_sparse_pairs_interval_reaches_that_of_its_events(together):
+    """Omega is linear in the expected number of joint events, which has an exact interval."""
+    result = rare_pair(together, "laplace")
+    params = result.params.copy()
+    params.iloc[-1] = result.conf_int().iloc[-1, 1]
+    events = result.nobs * result.model.predict(params, which="joint", y_values=(1, 1)).iloc[0, 0]
+    assert events > 0.85 * stats.gamma.ppf(0.975, together + 1)
+    assert "fewer than 10 rows" in " ".join(result.summary().notes)
+
+
+@pytest.mark.parametrize(("together", "kernel"), [(0, "laplace"), (1, "gaussian_copula")])
+def test_resampling_does_not_make_a_sparse_pair_precise(together, kernel):
+    result = rare_pair(together, kernel)
+    boot = result.bootstrap(99)
+    assert boot.bse.iloc[-1] == pytest.approx(result.bse.iloc[-1])
+    assert boot.test_independence().pvalue > 0.2
+    assert boot.correlation_frame()["pvalue"].iloc[0] > 0.2
+    held = rare_pair(0, "gaussian_copula").bootstrap(20)
+    assert held.correlation_frame().drop(columns="correlation").isna().all(axis=None)
+
+
+def test_a_loose_dispersion_does_not_spoil_the_errors_of_predictions():
+    weights = [410, 75, 22, 7, 3, 1]
+    model = SarmanovCount(np.arange(6), freq_weights=weights)
+    counts = np.repeat(np.arange(6), weights)
+    with pytest.warns(UserWarning, match="a dispersion had no finite estimate"):
+        boot = model.fit().bootstrap(300)
+    error = boot.get_prediction(average=True).se.iloc[0]
+    assert error == pytest.approx(stats.sem(counts), rel=0.25)
+
+
+def test_limits_beyond_the_resamples_are_refused(boot):
+    with pytest.raises(ValueError, match="takes at least 999"):
+        boot.conf_int(0.001)
 
 
 def test_held_parameters_stay_held():
