@@ -95,7 +95,8 @@ def time_calls(builders, rng):
     n_firms, k = frame.index.levshape[0], model.k_groups
     ml = watch.time_fit("fit", model.fit)
     after_fit("ML", ml)
-    watch.time("test_homogeneity", ml.test_homogeneity, waits=True)
+    if frame.index.levshape[1] <= 100:
+        watch.time("test_homogeneity, 4 draws", lambda: ml.test_homogeneity(4), waits=True)
     method = "firms" if n_firms > 1 else "parametric"
     watch.time("bootstrap, 4 draws", lambda: ml.bootstrap(4, method), waits=True)
     # All but the smallest panel take a tenth of the default draws.

@@ -22,6 +22,12 @@ def groups(banks=BANKS, k_groups=2):
     )
 
 
+def long_series():
+    return sgdyn.StrategicGroupHMM(
+        np.random.default_rng(0).normal(ROWS[:1001] // 500 * 9)[None, :, None], 2
+    )
+
+
 def counts(markets=MARKETS, formula="incumbent + entrant ~ year92"):
     return sgdyn.SarmanovCount.from_formula(formula, markets)
 
@@ -49,6 +55,14 @@ REFUSALS = {
     "from 1 to 32": lambda: groups(k_groups=10**9),
     "65 variables; the limit is 64": lambda: sgdyn.StrategicGroupHMM(np.ones((9, 9, 65)), 2),
     "GiB, above the limit of 4": lambda: groups().fit_gibbs(10**9),
+    "starts must be": lambda: groups().fit(starts=10**12),
+    "thin must be": lambda: groups().fit_gibbs(10, thin=10**12),
+    "nrep must be": lambda: fitted(groups).test_homogeneity(10**12),
+    "k_groups must be": lambda: sgdyn.select_groups(groups(), range(1, 10**12)),
+    "for up to 1,000 periods": lambda: fitted(long_series).test_homogeneity(),
+    "takes 1,000,000,000,000 probabilities": lambda: fitted(counts).predict(
+        which="prob", y_values=range(10**12)
+    ),
     "steps must be a whole number from 1 to 10,000": lambda: fitted(groups).forecast(10**9),
     "the limit is 200,000,000": lambda: fitted(groups).simulate(10**9, 100),
     "largest count allowed is 1,000,000,000": lambda: counts(with_cell(MARKETS, "entrant", 1e12)),

@@ -24,6 +24,7 @@ from sgdyn.hmm.gibbs import MOST_DRAW_BYTES
 from sgdyn.hmm.logit import SLOPE_SD
 from sgdyn.hmm.ml_results import MLResults
 from sgdyn.hmm.resample import METHODS, Resampler, widening
+from sgdyn.hmm.search import MOST_STARTS
 
 _FEWEST_FIRMS = 5
 _ADVICE = "A group may rest on very few firms: try fewer groups, or covariance='tied'."
@@ -71,7 +72,9 @@ class BootstrapResults(MLResults, kind="groups-bootstrap"):
                 f"Resampling firms takes at least {_FEWEST_FIRMS} of them; the panel has "
                 f"{likelihood.panel.n_firms}. Use method='parametric'."
             )
-        draw = Resampler(likelihood, values, method, require_integer("starts", starts, 0))
+        draw = Resampler(
+            likelihood, values, method, require_integer("starts", starts, 0, MOST_STARTS)
+        )
         resamples = resample(draw, nrep, draw.batch_size, rng, n_jobs, disp).checked(_ADVICE)
         factors: Floats = np.ones(len(values))
         if method == "firms":

@@ -47,7 +47,7 @@ class Lengths(NamedTuple):
             require_integer("draws", DEFAULT_DRAWS if draws is None else draws, 8),
             require_integer("burn", burn, 0),
             require_integer("chains", chains, 1),
-            None if thin is None else require_integer("thin", thin, 1),
+            None if thin is None else require_integer("thin", thin, 1, 100_000),
         )
 
     def refuse_too_many_draws(self, posterior: Posterior) -> None:

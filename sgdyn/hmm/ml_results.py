@@ -19,6 +19,7 @@ from sgdyn.hmm.count_emission import Counts
 from sgdyn.hmm.logit import SLOPE_SD
 from sgdyn.hmm.mobility import score_limit
 from sgdyn.hmm.results import GroupResults
+from sgdyn.hmm.sample import MOST_PERIODS_BY_PERIOD
 from sgdyn.hmm.search import Mode
 
 if TYPE_CHECKING:
@@ -254,8 +255,13 @@ class MLResults(GroupResults, kind="groups-ml"):
                 "The test needs two groups, three periods, and dynamics 'markov' or 'by_period', "
                 "without transition covariates."
             )
+        if model._sample.n_periods > MOST_PERIODS_BY_PERIOD:
+            raise ValueError(
+                f"The test fits one matrix a period, for up to {MOST_PERIODS_BY_PERIOD:,} periods; "
+                f"the panel has {model._sample.n_periods:,}."
+            )
         likelihood, generator = model._likelihood, np.random.default_rng(rng)
-        with Progress(require_integer("nrep", nrep, 1), "Replications", disp) as progress:
+        with Progress(require_integer("nrep", nrep, 1, 10**6), "Replications", disp) as progress:
             return homogeneity.test_homogeneity(
                 likelihood, self._values, nrep, generator, n_jobs, progress
             )

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from sgdyn._base.checks import require_choice, require_integer
+from sgdyn._base.checks import require_choice, require_frame, require_integer
 from sgdyn._base.formulas import caller_context
 from sgdyn._base.parallel import Progress
 from sgdyn._base.types import Seed
@@ -22,6 +22,8 @@ from sgdyn.hmm.sample import Sample, explain_collapse
 from sgdyn.hmm.starts import Starts
 from sgdyn.hmm.structure import Structure, refuse_unsupported
 from sgdyn.hmm.variables import Variables
+
+_MAXITER, _TOLERANCE = 10_000, 1e-8
 
 
 class CollapseError(ValueError):
@@ -143,7 +145,7 @@ class StrategicGroupHMM(Structure):
         -------
         StrategicGroupHMM
         """
-        data = pd.DataFrame(data)
+        data = require_frame(data)
         entity, time = (key.set_axis(data.index) for key in find_keys(data, entity, time))
         if subset is not None:
             data, entity, time = data.loc[subset], entity.loc[subset], time.loc[subset]
@@ -172,8 +174,8 @@ class StrategicGroupHMM(Structure):
         self,
         start_params: Any = None,
         method: str = "search",
-        maxiter: int = 10_000,
-        tol: float = 1e-8,
+        maxiter: int = _MAXITER,
+        tol: float = _TOLERANCE,
         *,
         starts: int | None = None,
         cov_type: str = "nonrobust",
@@ -213,16 +215,34 @@ class StrategicGroupHMM(Structure):
         require_choice("method", method, ("search", "em"))
         require_choice("cov_type", cov_type, ("nonrobust", "cluster"))
         require_integer("maxiter", maxiter, 0)
-        if starts is None:
-            starts = (
-                search.INTERPRETED_STARTS if self._emission.interpreted else search.DEFAULT_STARTS
-            )
-        require_integer("starts", starts, 1)
+        if starts is not None:
+            require_integer("starts", starts, 1, search.MOST_STARTS)
+        if not tol >= 0:
+            raise ValueError(f"tol must be 0 or more; got {tol!r}.")
         if cov_type == "cluster" and self.nparams >= self._sample.n_firms:
             raise ValueError(
                 f"Errors clustered by firm need more firms than parameters; there are "
                 f"{self._sample.n_firms:,} firms and {self.nparams:,} parameters."
             )
+        result = self._fit(rng, n_jobs, disp, start_params, method, maxiter, tol, starts, cov_type)
+        if not result.converged and tol > 0:
+            message = f"EM stopped after {result.iterations:,} iterations, short of a maximum."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return result
+
+    def _fit(
+        self,
+        rng: Seed,
+        n_jobs: int,
+        disp: bool | None,
+        start_params: Any = None,
+        method: str = "search",
+        maxiter: int = _MAXITER,
+        tol: float = _TOLERANCE,
+        starts: int | None = None,
+        cov_type: str = "nonrobust",
+    ) -> MLResults:
+        """Fit with options that are known to be valid, and leave it to the caller to warn."""
         likelihood, generator = self._likelihood, np.random.default_rng(rng)
         with (
             Progress(None, "EM starts", disp) as progress,
@@ -236,16 +256,14 @@ class StrategicGroupHMM(Structure):
                 values = Starts(likelihood).scattered(generator).values
                 modes = [search.describe(likelihood, engine, values)]
             else:
+                few = self._emission.interpreted
+                starts = starts or (search.INTERPRETED_STARTS if few else search.DEFAULT_STARTS)
                 modes, runs = search.search(likelihood, starts, generator, n_jobs, progress)
             climb = em.polish if method == "search" else em.iterate
             modes = search.refine(likelihood, engine, modes, climb, maxiter, tol, progress)
         if not modes:
             raise CollapseError(explain_collapse(self._sample, self._panel, self.k_groups))
-        result = MLResults._from_modes(self, modes, runs, cov_type)
-        if not result.converged and tol > 0:
-            message = f"EM stopped after {result.iterations:,} iterations, short of a maximum."
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
-        return result
+        return MLResults._from_modes(self, modes, runs, cov_type)
 
     def fit_gibbs(
         self,

@@ -25,6 +25,8 @@ def as_frame(endog: Any) -> pd.DataFrame:
         return pd.DataFrame(endog)
     if isinstance(endog, pd.Series):
         return endog.to_frame("y" if endog.name is None else endog.name)
+    if hasattr(endog, "to_pandas"):
+        return as_frame(endog.to_pandas())
     array = np.ma.filled(endog.astype(float), np.nan) if np.ma.isMA(endog) else np.asarray(endog)
     if not 1 <= array.ndim <= 3 or not array.size:
         raise ValueError(
@@ -90,11 +92,7 @@ def _key(frame: pd.DataFrame, key: Any, role: str, labelled: bool) -> pd.Series:
                 f"{role}={show(key)} is not a column or an index level of the data. Its columns "
                 f"begin {', '.join(map(show, frame.columns[:8]))}."
             )
-    series = align(key, frame.index, role, labelled).reset_index(drop=True)
-    if series.dtype.kind == "O" and not isinstance(series.dtype, pd.PeriodDtype):
-        blanks = [text for text in series.unique() if isinstance(text, str) and not text.strip()]
-        series = series.mask(series.isin(blanks)) if blanks else series
-    return series
+    return align(key, frame.index, role, labelled).reset_index(drop=True)
 
 
 class Panel:

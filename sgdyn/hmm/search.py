@@ -14,7 +14,7 @@ from sgdyn.hmm import em
 from sgdyn.hmm.likelihood import Likelihood
 from sgdyn.hmm.starts import Parent, Starts
 
-DEFAULT_STARTS = 96
+DEFAULT_STARTS, MOST_STARTS = 96, 1_000_000
 # For an M-step that runs in Python
 INTERPRETED_STARTS = 16
 _TASKS_PER_ROUND = 8

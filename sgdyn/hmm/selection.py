@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -11,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from sgdyn._base.checks import require_integer
 from sgdyn._base.parallel import Progress, run_tasks
 from sgdyn._base.plots import figure
 from sgdyn._base.summary import Summary, Table
 from sgdyn._base.types import Floats, Integers, Seed
+from sgdyn._native import hmm_kernels
 from sgdyn.hmm import search
 from sgdyn.hmm.likelihood import Likelihood
 from sgdyn.hmm.ml_results import MLResults
@@ -126,7 +125,8 @@ class GroupSelection:
         table, best = self.table, self.best
         fig = figure(fig, (max(2.3 * len(best), 6), 3.2))
         rivals = [name for name in table.index.names if name != "k_groups"]
-        lines = list(table.groupby(level=rivals, sort=False)) if rivals else [("", table)]
+        keys = rivals[0] if len(rivals) == 1 else rivals
+        lines = list(table.groupby(keys, sort=False)) if rivals else [("", table)]
         for name, ax in zip(best, fig.subplots(1, len(best), squeeze=False)[0], strict=True):
             for _, line in lines:
                 ax.plot(line.index.get_level_values("k_groups"), line[name], marker="o", ms=4)
@@ -189,6 +189,8 @@ def select_groups(
     """
     if not isinstance(model, StrategicGroupHMM):
         raise TypeError("select_groups takes a StrategicGroupHMM; for a result, pass its .model.")
+    if isinstance(k_groups, Iterable):
+        k_groups = [require_integer("k_groups", k, 1, hmm_kernels.MOST_GROUPS) for k in k_groups]
     given = {"k_groups": k_groups, "dynamics": dynamics, "covariance": covariance}
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     varied = [
@@ -209,13 +211,12 @@ def select_groups(
 
     rows: dict[Any, dict[str, float]] = {}
     results, scores, notes = {}, {}, []
-    with Progress(len(rivals), "Models", disp) as progress, warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
+    with Progress(len(rivals), "Models", disp) as progress:
         for rival, seed in zip(rivals, generator.spawn(len(rivals)), strict=True):
             key = tuple(getattr(rival, name) for name in varied)
             label = key if len(key) > 1 else key[0]
             try:
-                results[label] = result = rival.fit(rng=seed, n_jobs=n_jobs, disp=False)
+                results[label] = result = rival._fit(seed, n_jobs, False)
             except CollapseError as error:
                 rows[label] = {"n_params": rival.nparams}
                 notes.append(f"{_spell(label)}: {error}")

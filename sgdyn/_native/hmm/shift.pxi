@@ -64,7 +64,8 @@ cdef class Shift:
                     shift[lane] = self.values[period[lane] * p + j]
             for a in range(self.q):
                 slopes[a] = self.values[(self.n_periods + a) * p + j]
-            combine(&self.controls[tile, 0, 0], slopes, self.q, shift)
+            if self.q:
+                combine(&self.controls[tile, 0, 0], slopes, self.q, shift)
             for lane in range(LANES):
                 out[j * LANES + lane] = rows[j * LANES + lane] - shift[lane]
 
@@ -72,7 +73,7 @@ cdef class Shift:
         self, Py_ssize_t tile, Py_ssize_t k, Input rows, Input weight, Output partial
     ) noexcept nogil:
         cdef Py_ssize_t a, lane, common = self.common_period[tile]
-        cdef const double* controls = &self.controls[tile, 0, 0]
+        cdef const double* controls = &self.controls[tile, 0, 0] if self.q else NULL
         cdef double weighted[LANES]
         cdef double* sums
         for a in range(self.q):
