@@ -82,7 +82,7 @@ def time_calls(builders, rng):
             "forecast": lambda: result.forecast(5, "interval"),
             "simulate": result.simulate,
         }
-        if n_firms > 1:
+        if n_firms > 1 and result.sizes.min() > 30:
             calls["test_outcome"] = lambda: result.test_outcome(outcome)
         for name, call in calls.items():
             watch.time(f"{kind} {name}", call)

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 from pandas.testing import assert_series_equal
 
-from sgdyn import SarmanovCount, StrategicGroupHMM
+from sgdyn import SarmanovCount, StrategicGroupHMM, compare
 
 
 def make_table():
@@ -190,6 +190,9 @@ NUMBERS_AS_TEXT = {
     "$1234": lambda sales: "$" + sales.astype(str),
     "12,3 %": lambda sales: (sales / 100).astype(str).str.replace(".", ",") + " %",
     "1.2k": lambda sales: (sales / 1000).astype(str) + "k",
+    "12,34 kr": lambda sales: (sales / 100).map("{:.2f} kr".format).str.replace(".", ","),
+    "R$ 12,34": lambda sales: (sales / 100).map("R$ {:.2f}".format).str.replace(".", ","),
+    "1234 units": lambda sales: sales.astype(str) + " units",
     "one n/a": lambda sales: sales.astype(object).mask(sales.index == 3, "n/a"),
     "mostly dots": lambda sales: (sales % 2).astype(str).mask(sales.index > 20, "."),
     "mostly words": lambda sales: sales.astype(str).mask(sales.index > 20, "not asked"),
@@ -256,3 +259,80 @@ def test_a_series_that_cannot_be_matched_is_refused():
         counts(stacked, exposure=TABLE.sales)
     with pytest.raises(ValueError, match="different indexes, and labels repeat"):
         StrategicGroupHMM(stacked[["margin"]], 2, entity=TABLE.firm, time=TABLE.year)
+
+
+def test_numbered_names_are_categories():
+    assert counts(TABLE, "stores ~ firm").nparams == 15
+
+
+def test_the_keys_never_become_variables():
+    table = TABLE[["year", "margin"]].assign(number=np.arange(120) // 8)
+    for endog, keys in [
+        (table, {"entity": table.number, "time": table.year}),
+        (table, {"entity": table.number.to_numpy(), "time": table.year.to_numpy()}),
+        (table.set_index(["number", "year"], drop=False), {}),
+    ]:
+        assert StrategicGroupHMM(endog, 2, **keys).endog.shape == (120, 1)
+    with pytest.raises(ValueError, match="Unnamed: 0"):
+        StrategicGroupHMM(pd.read_csv(io.StringIO(table.to_csv())), 2, entity="number", time="year")
+    with pytest.raises(ValueError, match="cannot be a variable too"):
+        groups(TABLE, "margin + year")
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda year, part: 100 * year + part,
+        lambda year, part: year.astype(str) + ":" + part.astype(str),
+        lambda year, part: 10 * (year - 1910) + part,
+        lambda year, part: 100 * year + 13 * part,
+    ],
+)
+def test_quarters_and_weeks_are_not_taken_for_months_or_numbers(spell):
+    time = spell(2005 + (TABLE.year - 2000) // 4, TABLE.year % 4 + 1)
+    with pytest.raises(ValueError, match="look like a year and its"):
+        groups(TABLE.assign(year=time))
+
+
+def test_a_formulas_constants_are_saved_with_it():
+    base = 1000
+    result = SarmanovCount.from_formula("stores ~ I(sales - base)", TABLE, family="poisson").fit()
+    saved = pickle.dumps(result)
+    base = 0  # noqa: F841
+    assert_series_equal(pickle.loads(saved).predict(TABLE), result.predict())
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "stores ~ sales + sales^2",
+        "stores ~ sales**2",
+        "stores ~ margin/sales",
+        "stores - plans ~ 1",
+    ],
+)
+def test_arithmetic_that_a_formula_would_drop_is_refused(formula):
+    with pytest.raises(ValueError, match=r"not arithmetic in a formula. Write I\("):
+        counts(TABLE, formula)
+    assert counts(TABLE, "stores ~ (margin + sales + listed)**2 + region/margin").nparams > 7
+
+
+def test_merged_cells_and_subsets():
+    with pytest.raises(ValueError, match="ffill"):
+        groups(TABLE.assign(firm=TABLE.firm.where(TABLE.year == 2000)))
+    keys = {"entity": "firm", "time": "year", "subset": 1 * (TABLE.year > 2003)}
+    assert StrategicGroupHMM.from_formula("sales", TABLE, 2, **keys).nobs == 60
+
+
+def test_a_density_is_not_compared_with_probabilities():
+    panel = TABLE.set_index(["firm", "year"]).stores
+    fits = {name: StrategicGroupHMM(panel, 1, family=name).fit() for name in ("normal", "poisson")}
+    with pytest.raises(ValueError, match="one has a density"):
+        compare(fits)
+
+
+def test_clusters_by_index_level_allow_only_the_wald_test():
+    model = counts(TABLE.set_index(["firm", "year"]), "plans + stores ~ 1", kernel="rank")
+    result = model.fit(cov_type="cluster", cov_kwds={"groups": "firm"})
+    with pytest.raises(ValueError, match="with clusters it rejects far too often"):
+        result.test_independence("score")

@@ -21,6 +21,8 @@ _NUMBER = (
     f"[-+(\u2212]?{_CURRENCY} ?[-\u2212]?[0-9.,'\u2019 ]*[0-9](?:e[-+]?[0-9]+)?"
     f" ?(?:[%k]|[mb]n?)? ?{_CURRENCY}[-)]?"
 )
+_WITH_UNIT = r"^(?P<before>\D*?)-?(?P<number>[0-9](?:[0-9.,' ]*[0-9])?)(?P<after>\D*)$"
+_MANY_LEVELS = 10
 # What people, Excel and Stata write for a missing number.
 _NO_VALUE = r"\W*|#.*|\.[a-z]|n[./]?[adm]\.?|nan|null|none|missing|unknown"
 
@@ -47,6 +49,13 @@ def _refuse_numbers_as_text(column: pd.Series) -> None:
         return
     stated = ~text.str.fullmatch(_NO_VALUE)
     numbers, rows = text[stated].str.fullmatch(_NUMBER), counts.to_numpy()[stated]
+    if len(numbers) >= _MANY_LEVELS:
+        # Any other unit counts too, if the levels share it. "Region 7" is a name, though.
+        parts = text[stated].str.extract(_WITH_UNIT)
+        measured = parts.number.str.contains("[.,]", na=False) | (parts.before == "")
+        units = (parts.before + "|" + parts.after).where(measured)
+        if units.notna().any():
+            numbers = numbers | (units == units.mode()[0]).to_numpy()
     if numbers.any() and max(numbers.mean(), rows[numbers].sum() / rows.sum()) >= 0.5:
         name = column.name if str(column.name).isidentifier() else f"`{column.name}`"
         raise ValueError(

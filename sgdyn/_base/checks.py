@@ -129,6 +129,8 @@ def align(
     A Series is matched by its labels, if the rows are `labelled` by the user. Anything else is
     matched by position, among all the rows or among those used.
     """
+    if isinstance(column, str):
+        raise TypeError(f"Give the {role} itself, such as data[{column!r}], and not its name.")
     wanted = index if used is None else index[used]
     if labelled and isinstance(column, pd.Series) and not column.index.equals(index):
         column = match_labels(column, wanted, role)

@@ -33,6 +33,7 @@ from sgdyn._base.checks import (
 from sgdyn._base.types import Flags
 
 Context = Mapping[str, Any]
+_OPERANDS = Token.Kind.NAME, Token.Kind.PYTHON
 
 
 def caller_context() -> Context:
@@ -43,7 +44,7 @@ def caller_context() -> Context:
 def columns_used(formula: str, data: pd.DataFrame) -> list[str]:
     """List the columns of `data` that a formula reads."""
     try:
-        names = _names(formula)
+        names = formula_names(formula)
     except (FormulaicError, SyntaxError) as error:
         raise _failure(formula, error, data) from error
     absent = names.difference(data.columns)
@@ -59,7 +60,7 @@ def columns_used(formula: str, data: pd.DataFrame) -> list[str]:
     return used
 
 
-def _names(formula: str) -> set[Any]:
+def formula_names(formula: str) -> set[Any]:
     """Return every name in a formula, whether of a column, a variable or a function."""
     names: set[Any] = set()
     for token in tokenize(formula):
@@ -88,6 +89,14 @@ def complete_rows(formula: str, data: pd.DataFrame) -> Flags:
     return complete
 
 
+def spread_design(design: pd.DataFrame, rows: Flags, index: pd.Index | None = None) -> pd.DataFrame:
+    """Drop a design's intercept, and put NaN in the rows that were not complete."""
+    design = design.drop(columns="Intercept", errors="ignore")
+    spread = np.full((len(rows), design.shape[1]), np.nan)
+    spread[rows] = design
+    return pd.DataFrame(spread, index, design.columns)
+
+
 @dataclass
 class Terms:
     """One side of a formula, with what it learned from the sample it was first evaluated on.
@@ -109,6 +118,7 @@ class Terms:
         hidden = {name: TRANSFORMS[name] for name in "CIQ" if not callable(context.get(name, len))}
         outside = _outside_columns(formula, data, context)
         terms = cls(formula, context=ChainMap(hidden, outside, context))  # type: ignore[arg-type]
+        _refuse_arithmetic(formula, data)
         matrix, spec = terms._materialize(data, learning=True)
         terms.transform_state = spec.transform_state
         terms.categories = {
@@ -145,12 +155,17 @@ class Terms:
         return self._materialize(data)[0]
 
     def state(self) -> dict[str, Any]:
-        """Return the constructor's arguments, less the user's own functions and variables."""
+        """Return the constructor's arguments, less the user's own functions and columns."""
         return {
             "formula": self.formula,
             "transform_state": self.transform_state,
             "categories": self.categories,
             "row_by_row": self.row_by_row,
+            "context": {
+                name: value
+                for name, value in self.context.items()
+                if _is_constant(value, sequences=self.row_by_row)
+            },
         }
 
     def _materialize(
@@ -190,11 +205,36 @@ class Terms:
         return pd.DataFrame(values, data.index, labelled.columns, copy=False), result.model_spec
 
 
+def _is_constant(value: Any, sequences: bool) -> bool:
+    """Tell whether a value is a plain number or text, or perhaps a list or dict of them."""
+    if sequences and type(value) in (list, tuple, dict, np.ndarray) and np.iterable(value):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return all(_is_constant(item, sequences) for item in items)
+    return isinstance(value, int | float | str | np.number | np.bool_)
+
+
+def _refuse_arithmetic(formula: str, data: pd.DataFrame) -> None:
+    """Refuse x^2, x**2 and x / z, which a formula would read as x, and as x + x:z."""
+    tokens = list(tokenize(formula))
+    for left, operator, right in zip(tokens, tokens[1:], tokens[2:], strict=False):
+        if operator.kind is not Token.Kind.OPERATOR:
+            continue
+        is_power = operator.token in ("^", "**") and left.kind in _OPERANDS
+        is_ratio = operator.token == "/" and all(
+            side.token in data and is_numeric(data[side.token]) for side in (left, right)
+        )
+        if is_power or is_ratio:
+            meant = f"{left.token} {operator.token.replace('^', '**')} {right.token}"
+            raise ValueError(
+                f"A bare {operator.token!r} is not arithmetic in a formula. Write I({meant})."
+            )
+
+
 def _outside_columns(formula: str, data: pd.DataFrame, context: Context) -> dict[str, Any]:
     """Match the caller's Series and frames to the data's rows, as formulaic goes by position."""
     return {
         name: match_labels(table, data.index, f"variable {name!r}").reset_index(drop=True)
-        for name in _names(formula).difference(data.columns)
+        for name in formula_names(formula).difference(data.columns)
         if isinstance(table := context.get(name), pd.Series | pd.DataFrame)
         and len(table) == len(data)
     }

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from sgdyn._base.checks import require_integer
 from sgdyn._base.parallel import Progress, stream_tasks
@@ -91,6 +92,19 @@ def _draw_batch(
     draw: Draw, progress: Progress, task: tuple[int, np.random.Generator]
 ) -> Sequence[Floats | str]:
     return draw(*task, progress)
+
+
+def with_normal_columns(deviations: Floats, errors: Floats) -> Floats:
+    """Put normal scores with given standard errors in place of the columns where those are not NaN.
+
+    That is for what resampling cannot vary, such as the effect of a cell that is empty.
+    """
+    deviations = deviations.copy()
+    scores = ndtri((np.arange(len(deviations)) + 0.5) / len(deviations))
+    for place in np.flatnonzero(~np.isnan(errors)):
+        shuffled = np.random.default_rng(place).permutation(scores / scores.std(ddof=1))
+        deviations[:, place] = errors[place] * shuffled
+    return deviations
 
 
 def bootstrap_limits(

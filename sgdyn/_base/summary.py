@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import ndtr, ndtri
 from statsmodels.iolib import summary, table
 
 WIDTH = 78
@@ -128,17 +127,6 @@ def interval_header(alpha: float) -> list[str]:
     return [f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
 
 
-def wald_rows(
-    labels: Iterable[str], estimates: ArrayLike, errors: ArrayLike, centres: ArrayLike, alpha: float
-) -> list[list[str]]:
-    """Format estimates and standard errors, with z, p and intervals around `centres`."""
-    se, centre = np.asarray(errors), np.asarray(centres)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        scores, margin = centre / se, ndtri(1 - alpha / 2) * se
-    pvalues = 2 * ndtr(-abs(scores))
-    return estimate_rows(labels, [estimates, se, scores, pvalues, centre - margin, centre + margin])
-
-
 def estimate_rows(labels: Iterable[str], columns: Sequence[ArrayLike]) -> list[list[str]]:
     """Format estimates, standard errors, their ratios, p-values, and lower and upper limits."""
     return [
@@ -150,7 +138,7 @@ def estimate_rows(labels: Iterable[str], columns: Sequence[ArrayLike]) -> list[l
 
 
 def wald_header(estimate: str, alpha: float, ratio: str = "z") -> list[str]:
-    """Head the columns of `wald_rows`."""
+    """Head the columns of `estimate_rows`."""
     return ["", estimate, "std err", ratio, f"P>|{ratio}|", *interval_header(alpha)]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from sgdyn._base.checks import require_alpha, show
 from sgdyn._base.plots import figure, literal
+from sgdyn.hmm.derived import Derived
 from sgdyn.hmm.effects import logit_rule, plausible_rules
 from sgdyn.hmm.plots import group_colors, group_names
 
@@ -29,6 +30,8 @@ def plot_barriers(
 ) -> Figure:
     """Plot the probability of each move against each covariate, with the others at their means.
 
+    Squares and interactions move with the covariate.
+
     Parameters
     ----------
     covariates : str or list of str, optional
@@ -44,11 +47,13 @@ def plot_barriers(
     """
     require_alpha(alpha)
     rule, known = logit_rule(self, "plot_barriers"), self.model._sample.covariates
-    covariates = list(known.names[:_MOST_COVARIATES]) if covariates is None else covariates
+    derived = Derived(known, self.model._formulas.get("covariates"), "plot_barriers")
+    plain = known.names[derived.plain].tolist()
+    covariates = plain[:_MOST_COVARIATES] if covariates is None else covariates
     names = [covariates] if isinstance(covariates, str) else covariates
     for name in names:
-        if name not in known.names:
-            raise ValueError(f"{show(name)} is not among the covariates, {known.names.tolist()}.")
+        if name not in plain:
+            raise ValueError(f"{show(name)} is not among the covariates, {plain}.")
     k, groups, colors = rule.k_groups, group_names(self), group_colors(rule.k_groups)
     fig = figure(fig, (max(1 + 2.8 * len(names), 5), 0.9 + 1.9 * k))
     grid = fig.subplots(k, len(names), squeeze=False, sharex="col", sharey="row")
@@ -58,7 +63,7 @@ def plot_barriers(
         points = np.tile(known.center, (_POINTS, 1))
         low, high = known.span[:, position]
         points[:, position] = x = np.linspace(low, high, _POINTS)
-        points, periods = known.standardize(points), np.zeros(_POINTS, dtype=int)
+        points, periods = known.standardize(derived.complete(points)), np.zeros(_POINTS, dtype=int)
         estimate, *plausible = (rule.matrices_at(values, periods, points) for values in draws)
         band = np.quantile(plausible, [alpha / 2, 1 - alpha / 2], axis=0)
         for j, target in np.argwhere(~np.eye(k, dtype=bool)):

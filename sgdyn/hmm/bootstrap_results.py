@@ -15,19 +15,20 @@ from sgdyn._base.resampling import (
     bootstrap_limits,
     bootstrap_pvalues,
     resample,
+    with_normal_columns,
 )
 from sgdyn._base.saving import State
 from sgdyn._base.types import Floats, Seed
 from sgdyn.hmm import information
 from sgdyn.hmm.count_emission import Counts
 from sgdyn.hmm.gibbs import MOST_DRAW_BYTES
-from sgdyn.hmm.logit import SLOPE_SD
 from sgdyn.hmm.ml_results import MLResults
 from sgdyn.hmm.resample import METHODS, Resampler, widening
 from sgdyn.hmm.search import MOST_STARTS
 
 _FEWEST_FIRMS = 5
-_ADVICE = "A group may rest on very few firms: try fewer groups, or covariance='tied'."
+_LEAST_SPREAD = 0.7  # of resamples, against the error from the observed information
+_ADVICE = "A group or a category may rest on very few firms: try fewer of either."
 
 
 class BootstrapResults(MLResults, kind="groups-bootstrap"):
@@ -81,6 +82,7 @@ class BootstrapResults(MLResults, kind="groups-bootstrap"):
             factors = widening(likelihood, fit._membership.smoothed)
         resampling: State = {"method": method, "interval": interval, "widening": factors}
         resampling |= {"values": resamples.values, "failures": resamples.failures}
+        resampling["kept_errors"] = _kept_errors(fit, resamples.values.std(axis=0) * factors)
         facts: State = fit._fit_facts() | {"cov_type": "bootstrap", "resampling": resampling}
         return cls(fit.model, values, **facts)
 
@@ -92,24 +94,21 @@ class BootstrapResults(MLResults, kind="groups-bootstrap"):
 
     @property
     def _deviations(self) -> Floats:
-        return (self._resamples.values - self._values) * self._resampling["widening"]
+        return self._widened(self._resamples.values - self._values)
+
+    @property
+    def _kept_errors(self) -> Floats:
+        return self._resampling.get("kept_errors", np.empty(0))
+
+    def _widened(self, deviations: Floats) -> Floats:
+        return with_normal_columns(deviations * self._resampling["widening"], self._kept_errors)
 
     @cached_property
     def _value_covariance(self) -> Floats:
         emission, rule = self.model._emission, self.model._rule
         # No resample of firms can show a move that no firm made.
         unseen = information.unseen_covariance(emission, rule, self._values, self._trials)
-        covariance = np.cov(self._deviations, rowvar=False) + unseen
-        places = emission.size + rule.free_slopes
-        covariance[places, places] += self._unseen_slope_errors**2
-        return covariance
-
-    @property
-    def _unseen_slope_errors(self) -> Floats:
-        """The penalty's spread for the slopes of moves never seen, which it holds at 0."""
-        rule = self.model._rule
-        never = np.repeat(rule.matrices(self._values)[0] == 0, len(rule.covariates))
-        return SLOPE_SD * never[rule.free_slopes]
+        return np.cov(self._deviations, rowvar=False) + unseen
 
     def _count_mean_variances(self, emission: Counts) -> Floats:
         factors = emission.by_group(self._resampling["widening"])[:, :1]
@@ -121,13 +120,11 @@ class BootstrapResults(MLResults, kind="groups-bootstrap"):
     def _value_limits(self, alpha: float) -> Floats:
         limits, draws = super()._value_limits(alpha), self._resamples.values
         parameters, rule = self.model._parameters, self.model._rule
-        emission, factors = self.model._emission, self._resampling["widening"]
+        emission = self.model._emission
         centre = emission.unbounded(self._values)
-        deviations = (emission.unbounded(draws) - centre) * factors
+        deviations = self._widened(emission.unbounded(draws) - centre)
         ends = np.array(bootstrap_limits(centre, deviations, alpha, self._resampling["interval"]))
         ends = parameters.natural(emission.bounded(ends))
-        unseen = emission.size + rule.free_slopes[self._unseen_slope_errors > 0]
-        ends[:, unseen] = limits[:, unseen]
         # A probability keeps Wilson's interval, stretched to hold the resamples' percentiles.
         lower, upper = np.quantile(rule.table(draws), [alpha / 2, 1 - alpha / 2], axis=0)
         wilson = rule.table(limits)
@@ -148,6 +145,11 @@ class BootstrapResults(MLResults, kind="groups-bootstrap"):
         facts["Errors"] = {"firms": "bootstrap of firms", "parametric": "param. bootstrap"}[
             self.method
         ]
+        if kept := np.count_nonzero(~np.isnan(self._kept_errors)):
+            notes.append(
+                f"{kept:,} slopes or effects rest on too few firms or moves for resampling to vary "
+                "them, and keep the errors of the observed information."
+            )
         if self.n_failed:
             notes.append(self._resamples.failure_note())
         return facts | self._resamples.facts(), notes
@@ -158,3 +160,16 @@ class BootstrapResults(MLResults, kind="groups-bootstrap"):
 
     def _fit_facts(self) -> State:
         return super()._fit_facts() | {"resampling": self._resampling}
+
+
+def _kept_errors(fit: MLResults, spreads: Floats) -> Floats:
+    """Return the fit's own errors of the slopes and effects that resamples hardly vary, or NaN."""
+    emission, rule = fit.model._emission, fit.model._rule
+    places = emission.size + rule.free_slopes
+    if emission.shift:
+        places = np.r_[emission.groups_size : emission.size, places]
+    kept = np.full(len(spreads), np.nan)
+    if len(places) and len(spreads) <= information.MOST_PARAMETERS:
+        errors = np.sqrt(np.diag(fit._value_covariance))[places]
+        kept[places] = np.where(spreads[places] < _LEAST_SPREAD * errors, errors, np.nan)
+    return kept

@@ -8,7 +8,7 @@ from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._native import hmm_kernels
 from sgdyn.counts.incomplete import IncompleteLikelihood, Pooled
 from sgdyn.counts.margin_law import MarginLaw
-from sgdyn.hmm.emission import Emission, first_reaching
+from sgdyn.hmm.emission import Emission
 from sgdyn.hmm.layout import TiledPanel, distinct_rows
 
 # A bracket within this of 0 is on its bound.
@@ -122,7 +122,7 @@ class Counts(Emission):
             counts = np.arange(own.min(), own.max() + 1)
             margin = law.take(np.arange(self.k_groups) * self.n_variables + j)
             table = np.exp(margin.log_cdf(counts[:, None]))
-            quantiles[:, j] = counts[first_reaching(weights, table, level)]
+            quantiles[:, j] = counts[hmm_kernels.first_reaching(weights, table, level)[0]]
         return quantiles
 
     def simulate(self, values: Floats, groups: Integers, rng: np.random.Generator) -> Floats:
@@ -199,6 +199,14 @@ class Counts(Emission):
         more = flags.copy()
         more[self.on_bound(values), model.pairs] = True
         return [flags.ravel(), more.ravel()]
+
+    def capped(self, values: Floats) -> Flags:
+        """Flag each log(mu) that only reflects the cap at which its dispersion is held."""
+        flags, places = np.zeros((self.k_groups, self.group_size), bool), self.model.places
+        if self.model.family.scaled_index:
+            low = self.model.limits[0, places[:, 1]]
+            flags[:, places[:, 0]] = np.isclose(self.working(values)[:, places[:, 1]], low, 1e-6, 0)
+        return flags.ravel()
 
     def unbounded(self, values: Floats) -> Floats:
         """Build intervals on the values themselves."""

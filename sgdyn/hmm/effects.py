@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 
 from sgdyn._base.checks import require_alpha, require_choice
 from sgdyn._base.types import Floats, Integers
+from sgdyn.hmm.derived import Derived
 from sgdyn.hmm.logit import Logit
 
 if TYPE_CHECKING:
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
 
 # Intervals take this many plausible values, each averaged over at most this many steps.
 _PLAUSIBLE = 1000
-_STEPS = 2000
+_STEPS = 1000
 
 
 def logit_rule(result: GroupResults, method: str) -> Logit:
@@ -35,9 +37,8 @@ def plausible_rules(result: GroupResults) -> Floats:
     return tables[:: -(-len(tables) // _PLAUSIBLE)]
 
 
-def _by_move(result: GroupResults) -> pd.MultiIndex:
-    model = result.model
-    levels = [model.groups, model.groups, model._sample.covariates.names]
+def _by_move(result: GroupResults, covariates: pd.Index) -> pd.MultiIndex:
+    levels = [result.model.groups, result.model.groups, covariates]
     return pd.MultiIndex.from_product(levels, names=["from", "to", "covariate"])
 
 
@@ -51,6 +52,7 @@ def odds_ratios(self: GroupResults, alpha: float = 0.05, per: str = "unit") -> p
     alpha : float, default 0.05
     per : {"unit", "sd"}, default "unit"
         "sd" takes one standard deviation as the unit, which suits a ratio that never moves by 1.
+        A dummy keeps its own.
 
     Returns
     -------
@@ -64,7 +66,8 @@ def odds_ratios(self: GroupResults, alpha: float = 0.05, per: str = "unit") -> p
     rule, parameters = logit_rule(self, "odds_ratios"), self.model._parameters
     places = self.model._emission.size + rule.free_slopes
     among_params = np.searchsorted(parameters.free, places)
-    unit = 1 / parameters.units[among_params] if per == "sd" else 1
+    steps = self.model._sample.covariates.usual_steps
+    unit = steps[rule.free_slopes % len(steps)] if per == "sd" else 1
     slopes = np.array([self._natural, *self._value_limits(alpha)])[:, places] * unit
     with np.errstate(over="ignore"):
         ratio, lower, upper = np.exp(slopes)
@@ -74,14 +77,17 @@ def odds_ratios(self: GroupResults, alpha: float = 0.05, per: str = "unit") -> p
         table |= self._weigh_differences(self._plausible_tables[:, rule.free_slopes])
     else:
         table["pvalue"] = self.pvalues.to_numpy()[among_params]
-    return pd.DataFrame(table, _by_move(self)[rule.free_slopes])
+    return pd.DataFrame(
+        table, _by_move(self, self.model._sample.covariates.names)[rule.free_slopes]
+    )
 
 
 def average_effects(self: GroupResults, alpha: float = 0.05) -> pd.DataFrame:
     """Return the change in each transition probability for one more unit of a covariate.
 
     This is the derivative at `params`, averaged over the periods that firms leave, each weighted
-    by the probability that the firm was then in the group of origin.
+    by the probability that the firm was then in the group of origin. A covariate that enters
+    several terms, as in ``x + I(x**2)``, has one effect through all of them.
 
     Parameters
     ----------
@@ -97,20 +103,33 @@ def average_effects(self: GroupResults, alpha: float = 0.05) -> pd.DataFrame:
     rule, likelihood = logit_rule(self, "average_effects"), self.model._likelihood
     panel, smoothed = likelihood.panel, self._membership.smoothed
 
-    def average(values: Floats, steps: Integers) -> Floats:
-        total = sum(
-            rule.average_effects(values, panel.covariates[chunk], smoothed[chunk])
-            for chunk in np.array_split(steps, -(-len(steps) // 8192))
-        )
-        at_risk = np.maximum(smoothed[steps].sum(axis=0), 1e-300)
-        return (total / at_risk[:, None, None] / rule.scale).ravel()
+    covariates = self.model._sample.covariates
+    derived = Derived(covariates, self.model._formulas.get("covariates"), "average_effects")
+
+    def averager(steps: Integers) -> Callable[[Floats], Floats]:
+        rows, at_risk = panel.covariates[steps], smoothed[steps]
+        at_risk = at_risk / np.maximum(at_risk.sum(axis=0), 1e-300)
+        moves = [derived.directions(rows, place) for place in derived.plain]
+
+        def average(values: Floats) -> Floats:
+            total = np.zeros((rule.k_groups, rule.k_groups, len(moves)))
+            for start in range(0, len(rows), 8192):
+                part = slice(start, start + 8192)
+                slopes = rule.probability_slopes(values, rows[part])
+                for place, directions in enumerate(moves):
+                    for column, move in directions.items():
+                        weights = at_risk[part] * move[part, None]
+                        total[..., place] += np.einsum("nj,njk->jk", weights, slopes(column))
+            return total.ravel()
+
+        return average
 
     leaving = np.flatnonzero(~panel.is_first) - 1
-    few = np.random.default_rng(0).permutation(leaving)[:_STEPS]
-    estimate = average(self._values, leaving)
-    plausible = np.array([average(values, few) for values in plausible_rules(self)])
-    plausible += estimate - average(self._values, few)
+    average = averager(np.random.default_rng(0).permutation(leaving)[:_STEPS])
+    estimate = averager(leaving)(self._values)
+    plausible = np.array([average(values) for values in plausible_rules(self)])
+    plausible += estimate - average(self._values)
     lower, upper = np.quantile(plausible, [alpha / 2, 1 - alpha / 2], axis=0)
     table = {"estimate": estimate, "std_err": plausible.std(axis=0)}
     table |= {"lower": np.minimum(lower, estimate), "upper": np.maximum(upper, estimate)}
-    return pd.DataFrame(table, _by_move(self))
+    return pd.DataFrame(table, _by_move(self, covariates.names[derived.plain]))

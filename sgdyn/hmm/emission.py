@@ -158,13 +158,3 @@ class Emission(ABC):
     @abstractmethod
     def displace(self, values: Floats, shifts: Floats) -> Floats:
         """Add rows of `shifts` to the emission's values, to first order, keeping them valid."""
-
-
-def first_reaching(weights: Floats, table: Floats, level: float) -> Integers:
-    """Find each mixture's first row of a table of the groups' distribution functions at a level."""
-    low, high = np.full(len(weights), -1), np.full(len(weights), len(table) - 1)
-    while (high - low).max() > 1:
-        middle = (low + high + 1) // 2
-        below = (np.einsum("nk,nk->n", weights, table[middle]) < level) & (middle < high)
-        low, high = np.where(below, middle, low), np.where(below, high, middle)
-    return high

@@ -20,6 +20,7 @@ MOST_PARAMETERS = 12_000
 _STEPS_PER_CHUNK = 1024
 _NUMBERS_PER_CHUNK = 2**23
 _MOST_PARTS = 4
+_NEGLIGIBLE_SHARE = 1e-16
 # A row of a transition matrix with fewer expected departures than this is not estimated.
 _LEAST_DEPARTURES = 1e-6
 
@@ -154,12 +155,15 @@ def hessian(likelihood: Likelihood, values: Floats) -> Floats:
                 _add_shift_rows(likelihood, values, chunk, partners[:, : len(chunk.steps)], half)
             for group, scores in enumerate(chunk.scores):
                 block = slice(group * own, (group + 1) * own)
-                half[block] += scores.T @ partners[group, : len(scores)]
+                # Where groups are far apart, most steps add nothing to most groups.
+                live = np.flatnonzero(chunk.smoothed[:, group] > _NEGLIGIBLE_SHARE)
+                steps = live if len(live) < 0.7 * len(scores) else slice(len(scores))
+                half[block] += scores[steps].T @ partners[group, steps]
                 half[block, block] += chunk.curvature[group] / 2
         return half
 
     # Each part holds a matrix of its own, so a large model takes few.
-    n_parts = int(np.clip(panel.n_steps // max(4096, 4 * len(values)), 1, _MOST_PARTS))
+    n_parts = int(np.clip(panel.n_steps // max(4096, 2 * len(values)), 1, _MOST_PARTS))
     boundaries = np.r_[panel.first_steps, panel.n_steps]
     cuts = boundaries[np.searchsorted(boundaries, np.linspace(0, panel.n_steps, n_parts + 1))]
     with single_threaded_blas(), thread_map(-1, n_parts) as mapper:

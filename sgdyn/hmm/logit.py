@@ -1,6 +1,6 @@
 """Moves that depend on the firm's covariates."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -89,12 +89,12 @@ class Logit(Markov):
         gradient = made - expected[..., 1:] - self.ridge * self.slopes(values)
         return (gradient / np.sqrt(squares + self.ridge)).ravel()[self.free_slopes]
 
-    def average_effects(self, values: Floats, covariates: Floats, at_risk: Floats) -> Floats:
-        """Return the probabilities' slopes, summed over steps with (step, from) weights."""
-        matrices, slopes = (
-            self.matrices_at(values, np.empty(0, int), covariates),
-            self.slopes(values),
-        )
-        weighted = matrices * at_risk[:, :, None]
-        products = weighted.transpose(1, 2, 0) @ matrices.swapaxes(0, 1)
-        return weighted.sum(axis=0)[..., None] * slopes - products @ slopes
+    def probability_slopes(self, values: Floats, covariates: Floats) -> Callable[[int], Floats]:
+        """Return what gives the derivatives of some steps' matrices in one covariate."""
+        matrices = self.matrices_at(values, np.empty(0, int), covariates)
+
+        def in_column(column: int) -> Floats:
+            slopes = self.slopes(values)[..., column]
+            return matrices * (slopes - np.einsum("njk,jk->nj", matrices, slopes)[..., None])
+
+        return in_column

@@ -135,7 +135,7 @@ class MLResults(GroupResults, kind="groups-ml"):
     def _held(self) -> Flags:
         emission, held = self.model._emission, np.zeros(len(self._values), dtype=bool)
         if isinstance(emission, Counts):
-            held[: emission.size] = emission.held(self._values)[0]
+            held[: emission.size] = emission.held(self._values)[0] | emission.capped(self._values)
         held |= np.diag(self._value_covariance) == 0
         return held[self.model._parameters.free]
 

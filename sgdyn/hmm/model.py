@@ -7,18 +7,19 @@ import numpy as np
 import pandas as pd
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from sgdyn._base.checks import require_choice, require_frame, require_integer
+from sgdyn._base.checks import require_choice, require_frame, require_integer, show
 from sgdyn._base.formulas import caller_context
 from sgdyn._base.parallel import Progress
 from sgdyn._base.types import Seed
 from sgdyn.hmm import em, gibbs, newdata, search, support
+from sgdyn.hmm.failures import explain_collapse
 from sgdyn.hmm.gibbs_results import GibbsResults
 from sgdyn.hmm.likelihood import require_valid
 from sgdyn.hmm.ml_results import MLResults
 from sgdyn.hmm.panel import Panel, as_frame, find_keys, without_keys
 from sgdyn.hmm.prior import GroupPrior, in_order
 from sgdyn.hmm.regressors import learn_formula, read_regressors
-from sgdyn.hmm.sample import Sample, explain_collapse
+from sgdyn.hmm.sample import Sample
 from sgdyn.hmm.starts import Starts
 from sgdyn.hmm.structure import Structure, refuse_unsupported
 from sgdyn.hmm.variables import Variables
@@ -97,9 +98,10 @@ class StrategicGroupHMM(Structure):
         )
         refuse_unsupported(family, covariance, kernel, dynamics, time_effects, *given)
         frame, labelled = as_frame(endog), isinstance(endog, pd.DataFrame | pd.Series)
+        keys = find_keys(frame, entity, time, labelled)
         panel = Panel(
-            without_keys(frame, entity, time),
-            *find_keys(frame, entity, time, labelled),
+            without_keys(frame, *keys),
+            *keys,
             controls=read_regressors(exog, frame.index, labelled, "exog", "z"),
             covariates=read_regressors(
                 exog_transition, frame.index, labelled, "exog_transition", "x"
@@ -148,9 +150,12 @@ class StrategicGroupHMM(Structure):
         data = require_frame(data)
         entity, time = (key.set_axis(data.index) for key in find_keys(data, entity, time))
         if subset is not None:
+            subset = _read_subset(subset, len(data))
             data, entity, time = data.loc[subset], entity.loc[subset], time.loc[subset]
         context, formulas = caller_context(), {}
         variables, frame = Variables.learn(formula, data, context)
+        for key in frame.columns.intersection([entity.name, time.name]):
+            raise ValueError(f"{show(key)} says which row is which, and cannot be a variable too.")
         for role, name, array, text in (
             ("controls", "controls_formula", "exog", controls_formula),
             ("covariates", "transition_formula", "exog_transition", transition_formula),
@@ -324,3 +329,11 @@ class StrategicGroupHMM(Structure):
         with Progress(chains * (burn + plan.draws), "Gibbs draws", disp) as progress:
             run = gibbs.sample(posterior, starts, plan, generator, n_jobs, progress)
         return GibbsResults(self, run.draws, thin=run.thin, modes=run.modes, burn=burn, prior=prior)
+
+
+def _read_subset(subset: Any, n_rows: int) -> Any:
+    if isinstance(subset, str):
+        raise TypeError(f"subset takes flags or row labels, such as data.eval({subset!r}).")
+    if np.shape(subset) == (n_rows,) and n_rows > 2 and set(subset) <= {0, 1}:
+        return subset == 1 if isinstance(subset, pd.Series) else np.array(subset, bool)
+    return subset

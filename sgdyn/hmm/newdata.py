@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import pandas as pd
 
 from sgdyn._base.checks import plain_spelling, require_choice, show
 from sgdyn._base.formulas import Context
+from sgdyn._base.parallel import thread_map
 from sgdyn._base.types import Floats, Integers
 from sgdyn.hmm.layout import TiledPanel, ranges
 from sgdyn.hmm.likelihood import Likelihood
@@ -150,12 +152,17 @@ def forecast(
     refuse_too_many_cells(tiled.n_firms * steps * model.k_groups * len(sample.variables))
     periods = (tiled.first_periods + tiled.lengths)[:, None] + np.arange(steps)
     covariates = tiled.covariates[tiled.last_steps]
+    # Most rules have one matrix for all firms.
+    apart = slice(None if rule.n_slopes or len(rule.matrices(draws[0])) > 1 else 1)
     ahead: Floats = np.zeros((tiled.n_firms, steps, model.k_groups))
     for values, membership in zip(draws, likelihood.memberships(draws), strict=True):
         current = membership.filtered[tiled.last_steps]
         for step in range(steps):
-            matrices = rule.matrices_at(values, periods[:, step], covariates)
-            current = np.einsum("nj,njk->nk", current, matrices)
+            matrices = rule.matrices_at(values, periods[apart, step], covariates[apart])
+            if len(matrices) == 1:
+                current = current @ matrices[0]
+            else:
+                current = np.einsum("nj,njk->nk", current, matrices)
             ahead[:, step] += current / len(draws)
     ahead = ahead.reshape(-1, model.k_groups)
     index = pd.MultiIndex.from_arrays(
@@ -175,9 +182,9 @@ def forecast(
     if which == "mean":
         means = natural(ahead @ emission.means(draws).mean(axis=0))
         return pd.DataFrame(means, index, sample.variables)
-    limits = [
-        natural(emission.quantiles(draws, ahead, level)) for level in (alpha / 2, 1 - alpha / 2)
-    ]
+    with thread_map(-1, 2) as mapper:
+        ends = mapper(partial(emission.quantiles, draws, ahead), (alpha / 2, 1 - alpha / 2))
+        limits = list(map(natural, ends))
     columns = pd.MultiIndex.from_product([sample.variables, ["lower", "upper"]])
     return pd.DataFrame(np.stack(limits, axis=-1).reshape(len(index), -1), index, columns)
 

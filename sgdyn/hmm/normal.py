@@ -8,7 +8,7 @@ from scipy.special import ndtr, ndtri
 
 from sgdyn._base.types import Floats, Integers
 from sgdyn._native import hmm_kernels
-from sgdyn.hmm.emission import Emission, first_reaching
+from sgdyn.hmm.emission import Emission
 from sgdyn.hmm.layout import TiledPanel
 from sgdyn.hmm.shift import Shift
 
@@ -214,9 +214,7 @@ class Normal(Emission):
         for j, (centre, spread) in enumerate(zip(means.mean(axis=0).T, spreads.T, strict=True)):
             grid = np.sort(centre + spread * scores, axis=None)
             table = self._cdf(typical, (grid[:, None] - centre) / spread)
-            high = first_reaching(weights, table, level)
-            below, above = (np.einsum("nk,nk->n", weights, table[end]) for end in (high - 1, high))
-            share = (above - level) / (above - below)
+            high, share = hmm_kernels.first_reaching(weights, table, level)
             quantiles[:, j] = grid[high] - share * (grid[high] - grid[high - 1])
         return quantiles
 

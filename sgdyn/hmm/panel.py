@@ -58,10 +58,27 @@ def find_keys(
     return _key(frame, entity, "entity", labelled), _key(frame, time, "time", labelled)
 
 
-def without_keys(frame: pd.DataFrame, entity: Any, time: Any) -> pd.DataFrame:
-    """Drop the columns that `entity` and `time` name."""
-    names = [key for key in (entity, time) if _is_name(key) and key in frame.columns]
-    return frame.drop(columns=names) if names else frame
+def without_keys(frame: pd.DataFrame, entity: pd.Series, time: pd.Series) -> pd.DataFrame:
+    """Drop the columns that hold the firms or the times, and refuse a saved row number."""
+
+    def is_key(column: pd.Series) -> bool:
+        return any(
+            column.name == key.name
+            or (len(key) > 9 and all(_head(column, n) == _head(key, n) for n in (9, len(key))))
+            for key in (entity, time)
+        )
+
+    for name in frame.columns[frame.columns.astype(str).str.fullmatch(r"Unnamed: \d+")]:
+        raise ValueError(
+            f"Column {show(name)} has no name, like the row numbers that to_csv writes. Drop it, "
+            "or rename it if it is a variable."
+        )
+    keys = [is_key(column) for _, column in frame.items()]
+    return frame.loc[:, ~np.array(keys)] if any(keys) else frame
+
+
+def _head(column: pd.Series, n_rows: int) -> list[Any]:
+    return column.iloc[:n_rows].to_numpy(object, na_value=None).tolist()
 
 
 def _is_name(key: Any) -> bool:

@@ -97,7 +97,9 @@ def plot_profiles(
     ax.axvline(0, color="0.6", lw=0.8, zorder=1)
     ax.set_yticks(range(p), [literal(name) for name in sample.variables])
     ax.set_ylim(p - 0.5, -0.5)
-    ax.set_xlabel("group mean, in standard deviations from the panel's mean")
+    trimmed = "winsorised " * (self.model.family == "t")
+    origin = "winsorised mean" if trimmed else "panel's mean"
+    ax.set_xlabel(f"group mean, in {trimmed}standard deviations from the {origin}")
     legend_above(ax, handles, group_names(self))
     return fig
 

@@ -124,6 +124,9 @@ class NormalPrior:
         self.mean = (_array(prior, "mean", (k, p)) - center) / scale
         self.precision = np.linalg.inv(_matrices(prior, "mean_cov", k, p) / np.outer(scale, scale))
         self.scale = _matrices(prior, "cov_scale", k, p) / np.outer(scale, scale)
+        if prior.standardize and emission.shift:
+            # A common trend must not widen the prior on the groups' own spread.
+            self.scale *= np.sqrt(np.outer(emission.shift.unexplained, emission.shift.unexplained))
         self.df = np.full(k, p + 2.0)
         if prior.cov_df is not None:
             self.df = _array(prior, "cov_df", (k,), above=p - 1).copy()

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from sgdyn._base.checks import match_labels, require_full_rank, require_unique, show, to_floats
-from sgdyn._base.formulas import Context, Terms, complete_rows
-from sgdyn._base.types import Flags, Floats, Integers
+from sgdyn._base.formulas import Context, Terms, complete_rows, spread_design
+from sgdyn._base.types import Floats, Integers
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,18 @@ class Regressors:
     ----------
     span : ndarray, shape (2, regressors)
         The first and the last percentile.
+    scale : ndarray
+        The standard deviation of what the other regressors leave of each. A penalty or a prior in
+        these units does not shrink x and its square, or other close relatives, towards each other.
+    inflation : ndarray or float
+        Each one's whole standard deviation, over its `scale`.
     """
 
     names: pd.Index = field(default_factory=lambda: pd.Index([]))
     center: Floats = field(default_factory=lambda: np.empty(0))
     scale: Floats = field(default_factory=lambda: np.empty(0))
     span: Floats = field(default_factory=lambda: np.empty((2, 0)))
+    inflation: Floats | float = 1.0
 
     def __len__(self) -> int:
         return len(self.names)
@@ -41,10 +47,20 @@ class Regressors:
         try:
             require_full_rank(rows, list(names), center=True)
         except ValueError as error:
-            raise ValueError(f"Among the {what}: {error}") from None
+            periods = what != "controls" and "[T." in str(error)
+            hint = " For a matrix of moves in each period, use dynamics='by_period'." * periods
+            raise ValueError(f"Among the {what}: {error}{hint}") from None
         span = np.quantile(rows, [0.01, 0.99], axis=0)
         span = np.where(span[0] < span[1], span, [rows.min(axis=0), rows.max(axis=0)])
-        return cls(names, rows.mean(axis=0), rows.std(axis=0), span)
+        inflation = np.sqrt(np.diag(np.linalg.inv(np.atleast_2d(np.corrcoef(rows.T)))))
+        return cls(names, rows.mean(axis=0), rows.std(axis=0) / inflation, span, inflation)
+
+    @property
+    def usual_steps(self) -> Floats:
+        """One standard deviation of each, or 1 for a dummy."""
+        spread = self.scale * self.inflation
+        is_dummy = np.isclose(spread**2, self.center * (1 - self.center)) & (self.span[1] == 1)
+        return np.where(is_dummy, 1.0, spread)
 
     def standardize(self, rows: Floats) -> Floats:
         """Return rows in standard units."""
@@ -63,7 +79,8 @@ def read_regressors(
         given = given.to_frame(f"{prefix}1" if given.name is None else given.name)
     if isinstance(given, pd.DataFrame):
         frame = match_labels(given, index, option) if labelled else given
-        frame = frame.drop(columns=["const", "Intercept"], errors="ignore")
+        named = frame.columns.intersection(["const", "Intercept"])
+        frame = frame.drop(columns=[name for name in named if frame[name].nunique() <= 1])
     else:
         array = (
             np.ma.filled(given.astype(float), np.nan) if np.ma.isMA(given) else np.asarray(given)
@@ -96,7 +113,7 @@ def learn_formula(
     terms, matrix = Terms.learn(formula, data.loc[rows], context)
     if matrix.columns.tolist() in ([], ["Intercept"]):
         raise ValueError(f"{option}={formula!r} has no variable. Leave it out.")
-    return terms, _spread(matrix, rows, data.index)
+    return terms, spread_design(matrix, rows, data.index)
 
 
 def evaluate_regressors(
@@ -115,14 +132,7 @@ def evaluate_regressors(
     if not (rows := complete_rows(terms.formula, data)).any():
         return pd.DataFrame(np.nan, data.index, names)
     terms = replace(terms, context={**context, **terms.context})
-    return _spread(terms.evaluate(data.loc[rows]), rows, data.index)[names]
-
-
-def _spread(matrix: pd.DataFrame, rows: Flags, index: pd.Index) -> pd.DataFrame:
-    matrix = matrix.drop(columns="Intercept", errors="ignore")
-    spread = np.full((len(rows), matrix.shape[1]), np.nan)
-    spread[rows] = matrix
-    return pd.DataFrame(spread, index, matrix.columns)
+    return spread_design(terms.evaluate(data.loc[rows]), rows, data.index)[names]
 
 
 def refuse_explained(table: pd.DataFrame, periods: Integers | None) -> None:
@@ -139,3 +149,15 @@ def refuse_explained(table: pd.DataFrame, periods: Integers | None) -> None:
     complete = complete.loc[:, (complete.std() > 1e-7 * table.std()).to_numpy()]
     if len(complete) > 2 * table.shape[1] + (0 if periods is None else len(np.unique(periods))):
         require_full_rank(complete.to_numpy(), list(complete.columns), center=True)
+
+
+def unexplained_shares(table: pd.DataFrame, n_variables: int, periods: Integers | None) -> Floats:
+    """Return the share of each variable's variance that periods and earlier controls leave."""
+    means = table.mean() if periods is None else table.groupby(periods).transform("mean")
+    within = ((table - means) / table.std()).to_numpy()
+    controls, shares = within[:, :-n_variables], []
+    for column in within[:, -n_variables:].T:
+        seen = ~np.isnan(column)
+        design, own = controls[seen], column[seen]
+        shares.append(np.mean((own - design @ np.linalg.lstsq(design, own)[0]) ** 2))
+    return np.clip(shares, 1e-12, 1)

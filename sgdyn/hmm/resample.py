@@ -49,6 +49,8 @@ class Resampler:
     def _refit(
         self, likelihood: Likelihood, rng: np.random.Generator, progress: Progress
     ) -> Floats | str:
+        if self.method == "firms" and _lacks_a_control(likelihood):
+            return "a control did not vary"
         engine, rule = likelihood.engine(guarded=True), likelihood.rule
         start = self.values.copy()
         # EM cannot raise a probability from 0.
@@ -67,6 +69,12 @@ class Resampler:
         if best.iterations >= _MOST_ITERATIONS:
             return "EM did not converge"
         return best.values[likelihood.permutation(match_groups(likelihood, start, best.values))]
+
+
+def _lacks_a_control(likelihood: Likelihood) -> bool:
+    """Tell whether the controls are collinear, as when no firm of a category was drawn."""
+    controls = likelihood.panel.controls[likelihood.panel.observed]
+    return bool(controls.size) and np.linalg.eigvalsh(np.atleast_2d(np.cov(controls.T)))[0] < 1e-9
 
 
 def match_groups(likelihood: Likelihood, reference: Floats, values: Floats) -> Integers:

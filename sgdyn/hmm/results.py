@@ -11,6 +11,7 @@ import pandas as pd
 from sgdyn._base.checks import align, require_alpha, require_integer, show, to_floats
 from sgdyn._base.formulas import caller_context
 from sgdyn._base.model import unsupported
+from sgdyn._base.parallel import thread_map
 from sgdyn._base.summary import Summary
 from sgdyn._base.types import Floats, Integers, Seed
 from sgdyn.hmm import effects, newdata, outcomes, plots, residuals, summary, switching
@@ -20,6 +21,7 @@ from sgdyn.hmm.likelihood import Membership
 
 # Questions that smooth the panel at many parameter values spend about this many operations.
 _AVERAGING_OPERATIONS = 3e9
+_OPERATIONS_PER_STEP = 150  # of what a question then does with the probabilities
 
 
 class GroupResults(GroupEstimates):
@@ -46,11 +48,13 @@ class GroupResults(GroupEstimates):
         """The rows of values that membership probabilities are averaged over."""
         return self._values[None]
 
-    def _affordable(self, most: int) -> int:
-        """Return how many passes over the panel are worth a user's wait."""
+    def _affordable(self, most: int, per_step: int = 0) -> int:
+        """Return how many passes, each with further operations a step, are worth a user's wait."""
         if self.model.endog is None:
             return most
-        return int(np.clip(_AVERAGING_OPERATIONS / self.model._likelihood.pass_cost, 20, most))
+        likelihood = self.model._likelihood
+        cost = likelihood.pass_cost + per_step * likelihood.panel.n_steps
+        return int(np.clip(_AVERAGING_OPERATIONS / cost, 20, most))
 
     def _describe_fit(self) -> tuple[dict[str, str], list[str]]:
         """Return the facts and the notes that the summary has on this kind of fit."""
@@ -157,7 +161,9 @@ class GroupResults(GroupEstimates):
                 likelihood, values, membership, before, after, groups
             )
 
-        plausible = np.array([chances(values) for values in self._plausible(self._affordable(200))])
+        draws = self._plausible(self._affordable(200, _OPERATIONS_PER_STEP))
+        with thread_map(-1, len(draws)) as mapper:
+            plausible = np.array(list(mapper(chances, draws)))
         lower, upper = np.quantile(plausible, [alpha / 2, 1 - alpha / 2], axis=0)
         point = plausible.mean(axis=0) if len(self._averaged) > 1 else chances(self._values)
         few = self._averaged[::10]
@@ -204,7 +210,7 @@ class GroupResults(GroupEstimates):
         steps = panel.observed_steps[~np.isnan(values)]
         if not steps.size or np.nanmin(values) == np.nanmax(values):
             raise ValueError(f"Column {show(column.name)} does not vary in the rows of the fit.")
-        plausible = self._plausible(self._affordable(100))
+        plausible = self._plausible(self._affordable(100, _OPERATIONS_PER_STEP))
         return outcomes.test_outcome(
             values[~np.isnan(values)],
             likelihood.panel.firm_of_step[steps],
@@ -282,7 +288,8 @@ class GroupResults(GroupEstimates):
     ) -> pd.DataFrame:
         """Forecast each firm for the periods after its last row.
 
-        Controls and covariates keep their last values, and time effects the sample's last.
+        Controls and covariates keep their values at that row. A period beyond the sample has the
+        time effect of the sample's last.
 
         Parameters
         ----------

@@ -8,18 +8,18 @@ import numpy as np
 import pandas as pd
 
 from sgdyn._base.checks import refuse_cells, require_full_rank, show
+from sgdyn._base.limits import require_counts
 from sgdyn._base.types import Floats, Integers
 from sgdyn._native import hmm_kernels
 from sgdyn.hmm.layout import TiledPanel, ranges
 from sgdyn.hmm.panel import Panel
 from sgdyn.hmm.periods import PeriodGrid
-from sgdyn.hmm.regressors import Regressors, refuse_explained
+from sgdyn.hmm.regressors import Regressors, refuse_explained, unexplained_shares
 
 MOST_PERIODS_BY_PERIOD = 1000
 # Squares, and products of four standardised values, must not overflow.
 _LARGEST_VALUE = 1e70
 _SMALLEST_SPREAD = 1e-70
-_LARGEST_COUNT = 1e9
 # Each step of EM solves for all the controls' slopes at once.
 MOST_CONTROL_SLOPES = 1000
 MOST_TIME_EFFECTS = 10_000
@@ -51,6 +51,8 @@ class Sample:
     n_carried: int = 0
     # With time effects, how many rows show each variable in each period
     cells: Integers | None = None
+    # The share of each variable's variance that the periods and the controls leave
+    unexplained: Floats | float = 1.0
     # With counts, each one's largest value
     largest: Floats | None = None
 
@@ -76,7 +78,7 @@ class Sample:
         periods = ranges(panel.first_periods, panel.lengths)
         moves = (np.diff(steps) == 1) & ~np.isin(steps[1:], np.cumsum(panel.lengths))
         linked = np.bincount(periods[steps[1:][moves]], minlength=n_periods + 1)[1:] > 0
-        controls, cells = _describe_shift(panel, periods[steps], time_effects)
+        controls, cells, unexplained = _describe_shift(panel, periods[steps], time_effects)
         covariates, n_carried = _describe_covariates(panel)
         return cls(
             variables=names,
@@ -97,6 +99,7 @@ class Sample:
             covariates=covariates,
             n_carried=n_carried,
             cells=cells,
+            unexplained=unexplained,
             largest=np.nanmax(rows, axis=0) if emission == "counts" else None,
         )
 
@@ -110,7 +113,13 @@ class Sample:
         """Refuse dynamics whose transition matrices the panel says nothing about."""
         if dynamics in ("markov", "by_period") and self.n_rows == self.n_firms:
             raise ValueError(
-                "No firm has more than one row, so no move can be seen. Use dynamics='static'."
+                "No firm has more than one row, so no move can be seen. "
+                + (
+                    f"{self.n_dropped_rows:,} rows were left out: if the firm is named on its "
+                    "first row only, fill that column with .ffill()."
+                    if self.n_dropped_rows >= self.n_rows
+                    else "Use dynamics='static'."
+                )
             )
         if dynamics == "by_period" and self.first_unlinked_period < self.n_periods:
             before, after = self.period_labels(self.first_unlinked_period + np.array([-1, 0]))
@@ -198,19 +207,15 @@ def _units(rows: Floats, names: pd.Index, robust: bool) -> Floats:
 
 
 def _require_counts(panel: Panel) -> None:
-    values, labels = panel.values, pd.DataFrame(panel.values, panel.index, panel.variables)
-    problem = f"a count must be a whole number from 0 to {_LARGEST_COUNT:,.0f}."
-    refuse_cells(
-        (values < 0) | (values % 1 > 0) | (values > _LARGEST_COUNT), values, labels, problem
-    )
+    require_counts(panel.values, pd.DataFrame(panel.values, panel.index, panel.variables))
 
 
 def _describe_shift(
     panel: Panel, periods: Integers, time_effects: bool
-) -> tuple[Regressors, Integers | None]:
+) -> tuple[Regressors, Integers | None, Floats | float]:
     """Check the controls and the time effects, given the period of each observed row."""
     if panel.controls is None and not time_effects:
-        return Regressors(), None
+        return Regressors(), None, 1.0
     p = len(panel.variables)
     table = pd.DataFrame(panel.values[panel.observed_rows], columns=panel.variables)
     controls, cells = Regressors(), None
@@ -228,7 +233,7 @@ def _describe_shift(
             raise ValueError(f"Column {show(name)} is both a variable and a control.")
         table = pd.concat([given, table], axis=1)
     refuse_explained(table, periods if time_effects else None)
-    return controls, cells
+    return controls, cells, unexplained_shares(table, p, periods if time_effects else None)
 
 
 def _describe_covariates(panel: Panel) -> tuple[Regressors, int]:
@@ -244,30 +249,3 @@ def _refuse_huge_values(panel: Panel) -> None:
     huge = (panel.values > _LARGEST_VALUE) | (panel.values < -_LARGEST_VALUE)
     labels = pd.DataFrame(panel.values, panel.index, panel.variables, copy=False)
     refuse_cells(huge, panel.values, labels, f"the limit is {_LARGEST_VALUE:g}.")
-
-
-def explain_collapse(sample: Sample, panel: Panel, k_groups: int) -> str:
-    """Say why every run of EM may have ended in a collapsed group."""
-    message = f"The data do not support {k_groups} groups: in every run, one of them collapsed"
-    if sample.largest is not None:
-        return f"{message} to next to no rows. Use fewer groups."
-    rows = pd.DataFrame(panel.values[panel.observed_rows])
-    if (j := sample.outlying_variable) is not None:
-        row = (rows[j] - sample.center[j]).abs().idxmax()
-        return (
-            f"{message}, probably on an outlier. Column {show(panel.variables[j])} is "
-            f"{rows[j][row]:.10g} in row {show(panel.index[panel.observed_rows[row]])}. Correct "
-            "that cell, set it to NaN, take logarithms, or use family='t'."
-        )
-    commonest = [column.value_counts(normalize=True).head(1) for _, column in rows.items()]
-    j = int(np.argmax([share.iloc[0] for share in commonest]))
-    if commonest[j].iloc[0] * len(rows) > rows.shape[1] + 1 and commonest[j].iloc[0] >= 0.05:
-        return (
-            f"{message} on tied values. Column {show(panel.variables[j])} is "
-            f"{commonest[j].index[0]:.10g} in {commonest[j].iloc[0]:.0%} of rows. Leave it out, "
-            "or use covariance='tied'."
-        )
-    return (
-        f"{message} on a few of the {len(rows):,} rows. Look for outliers, or use fewer groups or "
-        "covariance='tied'."
-    )

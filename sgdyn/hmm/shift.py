@@ -23,7 +23,9 @@ class Shift:
     periods, controls : sequence
         Their labels.
     scale : ndarray
-        The controls' standard deviations.
+        The controls' units.
+    unexplained : ndarray or float
+        The share of each variable's variance that a pooled regression on the regressors leaves.
     """
 
     def __init__(
@@ -32,7 +34,9 @@ class Shift:
         periods: Sequence[Hashable],
         controls: Sequence[Hashable],
         scale: Floats,
+        unexplained: Floats | float = 1.0,
     ) -> None:
+        self.unexplained = unexplained
         self.cells, self.periods, self.controls = cells, periods, controls
         self.n_periods, self.n_variables = cells.shape
         self.scale = np.r_[np.ones(self.n_periods), scale]

@@ -100,7 +100,8 @@ class Structure(Model):
         if self.time_effects or sample.controls:
             cells = np.empty((0, p), dtype=int) if sample.cells is None else sample.cells
             periods = list(sample.period_labels(np.arange(len(cells)))) if len(cells) else []
-            shift = Shift(cells, periods, list(sample.controls.names), sample.controls.scale)
+            controls = list(sample.controls.names), sample.controls.scale
+            shift = Shift(cells, periods, *controls, sample.unexplained)
         return (Student if self.family == "t" else Normal)(self.k_groups, p, self.covariance, shift)
 
     def _attach(self, panel: Panel) -> None:

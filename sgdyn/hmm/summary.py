@@ -145,7 +145,7 @@ def _odds_ratios(result: GroupResults, alpha: float) -> Table:
     ]
     header = ["move: covariate", "slope", "odds ratio", *interval_header(alpha), evidence]
     return wrapped_table(
-        rows, header, "Moves against staying: slopes a unit, odds ratios a standard deviation"
+        rows, header, "Moves against staying: slopes a unit; odds ratios a std. dev., or a dummy"
     )
 
 
@@ -199,7 +199,15 @@ def _option_notes(result: GroupResults, alpha: float) -> list[str]:
         where += ["at the controls' means"] * bool(model._sample.controls)
         notes.append(f"The profiles are those {' and '.join(where)}.")
     if isinstance(emission, Counts):
-        if at_limit:
+        capped = emission.by_group(emission.capped(result._values))
+        for group, place in np.argwhere(capped):
+            count = emission.labels(list(model._sample.variables))[place][1]
+            notes.append(
+                f"In {group_label(model.groups[group])} the dispersion of {count} has no finite "
+                "optimum and is held at its cap, on which log_mu then depends: report the mean, "
+                "which is right. family='negbin' suits a very dispersed count."
+            )
+        if emission.held(result._values)[0].sum() > capped.sum():
             notes.append(
                 "A count parameter without an interval is at its limit, or the data cannot move "
                 "it: its group never shows the count, or the counts are too large for the Laplace "

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from sgdyn._base.checks import require_choice
+from sgdyn._base.limits import MOST_COUNTS
 from sgdyn.counts.choice import COPULA, KERNELS
 from sgdyn.counts.specification import FAMILIES
 from sgdyn.hmm.transitions import RULES
 
 CONTINUOUS = ("normal", "t")
 EMISSIONS = (*CONTINUOUS, "counts")
-MOST_COUNTS = 10
 
 
 class Support(NamedTuple):
@@ -48,7 +48,7 @@ def require_support(options: Iterable[str], family: str, dynamics: str) -> None:
         if emission_of(family) not in support.emissions:
             wanted = "a count family" if family in CONTINUOUS else "family 'normal' or 't'"
             raise ValueError(
-                f"{name} does not cover {'' if family in CONTINUOUS else 'counts, and so '}"
+                f"{name} does not cover {'' if family in CONTINUOUS else 'counts, such as '}"
                 f"family={family!r}. It needs {wanted}."
                 + (" Use fit(), and bootstrap() on its result." if option == "fit_gibbs" else "")
             )

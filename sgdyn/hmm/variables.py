@@ -3,14 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 from formulaic.errors import FormulaicError
 from formulaic.parser.algos import tokenize
 from formulaic.parser.types import Token
 
 from sgdyn._base.checks import require_unique, show, to_floats
-from sgdyn._base.formulas import Context, Terms, columns_used
+from sgdyn._base.formulas import Context, Terms, columns_used, spread_design
 from sgdyn._base.types import Flags
 
 
@@ -32,7 +31,7 @@ class Variables:
             if term.categories:
                 raise ValueError(f"Variable {show(expression)} is categorical; it must be numeric.")
             terms.append(term)
-            parts.append(_spread(values, rows))
+            parts.append(spread_design(values, rows))
         return cls(terms), pd.concat(parts, axis=1).set_axis(data.index)
 
     def evaluate(self, data: pd.DataFrame, context: Context) -> pd.DataFrame:
@@ -41,7 +40,9 @@ class Variables:
         for term in self.terms:
             columns, rows = _inputs(term.formula, data)
             parts.append(
-                _spread(replace(term, context={**context, **term.context}).evaluate(columns), rows)
+                spread_design(
+                    replace(term, context={**context, **term.context}).evaluate(columns), rows
+                )
             )
         return pd.concat(parts, axis=1).set_axis(data.index)
 
@@ -57,13 +58,6 @@ def _inputs(expression: str, data: pd.DataFrame) -> tuple[pd.DataFrame, Flags]:
         columns = pd.DataFrame(to_floats(columns), columns.index, columns.columns)
     rows = columns.notna().all(axis=1).to_numpy()
     return columns.loc[rows], rows
-
-
-def _spread(design: pd.DataFrame, rows: Flags) -> pd.DataFrame:
-    """Drop the intercept, and put NaN in the incomplete rows."""
-    spread = np.full((len(rows), design.shape[1] - 1), np.nan)
-    spread[rows] = design.iloc[:, 1:]
-    return pd.DataFrame(spread, columns=design.columns[1:])
 
 
 def _split(formula: str) -> list[str]:

@@ -7,11 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
 
 from sgdyn._base.checks import require_alpha, require_choice, require_integer
 from sgdyn._base.parallel import Progress, single_threaded_blas
-from sgdyn._base.resampling import INTERVALS, Resamples
+from sgdyn._base.resampling import INTERVALS, Resamples, with_normal_columns
 from sgdyn._base.saving import State
 from sgdyn._base.types import Floats
 from sgdyn.counts.choice import KERNELS
@@ -66,11 +65,7 @@ class Record:
         """Return that of the parameters and the correlations, by default from their own draws."""
         draws = self.resamples.values[:, int(self.one_step)] if draws is None else draws
         deviations = self._deviations(self.estimates, self.shifts, draws)
-        fixed = np.flatnonzero(~np.isnan(self.fixed_errors))
-        scores = ndtri((np.arange(len(draws)) + 0.5) / len(draws))
-        for place in fixed:
-            shuffled = np.random.default_rng(place).permutation(scores / scores.std(ddof=1))
-            deviations[:, place] = self.fixed_errors[place] * shuffled
+        deviations = with_normal_columns(deviations, self.fixed_errors)
         shifts = self.shifts * self.one_step
         return Uncertainty.from_deviations(self.estimates, shifts, deviations, self.interval)
 

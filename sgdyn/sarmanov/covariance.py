@@ -87,6 +87,8 @@ class Covariance:
 def _groups_of_rows(model: "SarmanovCount", groups: Any) -> pd.Series:
     """Return the cluster of each row used, by column name, by label or by position."""
     rows = model._rows
+    if isinstance(groups, str) and groups in rows.index.names:
+        groups = rows.index.get_level_values(groups)
     if isinstance(groups, str):
         if model._frame is None or groups not in model._frame:
             raise ValueError(

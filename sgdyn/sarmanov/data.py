@@ -9,17 +9,17 @@ import numpy as np
 import pandas as pd
 from formulaic import Formula
 from formulaic.errors import FormulaicError
+from formulaic.parser.algos import tokenize
+from formulaic.parser.types import Token
 
 from sgdyn._base.checks import refuse_cells, require_frame, require_full_rank, show, tidy, to_floats
 from sgdyn._base.formulas import Context, Terms, columns_used, complete_rows
-from sgdyn._base.limits import MOST_REGRESSORS
+from sgdyn._base.limits import MOST_COUNTS, MOST_REGRESSORS, require_counts
 from sgdyn._base.types import Flags, Floats
 from sgdyn.counts.specification import Specification
 from sgdyn.sarmanov import inputs
 from sgdyn.sarmanov.layout import Layout
 from sgdyn.sarmanov.rows import Rows
-
-MOST_COUNTS = 10
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def check_rows(layout: Layout, rows: Rows, specifications: Sequence[Specificatio
     """Refuse values that are not counts, and designs that cannot identify their coefficients."""
     counts = rows.counts
     labels = pd.DataFrame(counts, rows.labels, layout.count_names, copy=False)
-    inputs.require_counts(counts, labels)
+    require_counts(counts, labels)
     if any(positive := [own.truncated and not own.inflated for own in specifications]):
         problem = "a zero-truncated count starts at 1. Drop such rows, or leave zero_truncated off."
         refuse_cells((counts == 0) & positive, counts, labels, problem)
@@ -209,6 +209,11 @@ def _right_side(formula: Any, role: str) -> str:
 
 def _count_terms(left: str) -> int:
     try:
+        for token in tokenize(left):
+            if token.kind is Token.Kind.OPERATOR and token.token != "+":
+                raise ValueError(
+                    f"A bare {token.token!r} is not arithmetic in a formula. Write I({left})."
+                )
         return len(Formula(f"0 + {left}"))
     except FormulaicError as error:
         raise ValueError(f"Cannot read the counts in {left!r}. {error}") from error

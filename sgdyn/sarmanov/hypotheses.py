@@ -34,7 +34,8 @@ def test_independence(self: SarmanovResults, method: str | None = None) -> ChiSq
         The likelihood ratio, the score test at the independent fit, or the Wald test. A bound
         that binds lowers the likelihood ratio, but not the others. The default is "lr", or
         after robust or clustered errors "wald", which alone uses them and leaves out held
-        pairs. After a pairwise fit "lr" is twice the sum of the pairs' gains.
+        pairs. With clusters the others are refused. After a pairwise fit "lr" is twice the
+        sum of the pairs' gains.
 
     Returns
     -------
@@ -47,6 +48,11 @@ def test_independence(self: SarmanovResults, method: str | None = None) -> ChiSq
     if not df:
         raise ValueError(
             "The test needs two or more counts, and a kernel such as kernel='laplace'."
+        )
+    if method != "wald" and self._errors.n_clusters:
+        raise ValueError(
+            f"method={method!r} takes the rows as independent, and with clusters it rejects far "
+            "too often. Use method='wald', or fit without clusters."
         )
     if method == "wald":
         places = np.arange(len(self.params))[self.model._blocks[-1]]

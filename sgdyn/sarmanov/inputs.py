@@ -10,8 +10,6 @@ from sgdyn._base.checks import align, refuse_cells, show, to_floats
 from sgdyn._base.formulas import Context, Terms, columns_used
 from sgdyn._base.types import Flags, Floats
 
-LARGEST_COUNT = 10**9
-
 
 def has_names(table: Any) -> bool:
     """Tell whether a table names its columns."""
@@ -130,16 +128,6 @@ def read_counts(left: str, data: pd.DataFrame, context: Context) -> pd.DataFrame
     columns = data[columns_used(left, data)]
     numbers = pd.DataFrame(to_floats(columns), columns.index, columns.columns)
     return Terms.learn(f"0 + {left}", numbers, context)[1]
-
-
-def require_counts(counts: Floats, labels: pd.DataFrame) -> None:
-    """Refuse values that are not counts."""
-    refuse_cells(
-        counts < 0, counts, labels, "a count cannot be negative. Use NaN if it is missing."
-    )
-    refuse_cells(counts != np.rint(counts), counts, labels, "a count must be a whole number.")
-    limit = f"the largest count allowed is {LARGEST_COUNT:,}."
-    refuse_cells(counts > LARGEST_COUNT, counts, labels, limit)
 
 
 def _require_same_index(first: pd.Index, second: pd.Index) -> None:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from sgdyn._base.checks import require_frame, show, to_floats
 from sgdyn._base.formulas import Context, Terms, complete_rows
+from sgdyn._base.limits import require_counts
 from sgdyn._base.saving import State
 from sgdyn._base.types import Floats
 from sgdyn.sarmanov import inputs
@@ -70,7 +71,7 @@ class Layout:
             rows = self._match(exog, given, counts)
         if counts:
             labels = pd.DataFrame(rows.counts, rows.labels, self.count_names, copy=False)
-            inputs.require_counts(rows.counts, labels)
+            require_counts(rows.counts, labels)
         return rows
 
     def with_vectors(self, rows: Rows, given: dict[str, Any]) -> Rows:

@@ -193,7 +193,7 @@ def _dependence_notes(result: "SarmanovResults") -> Iterator[str]:
             f"The counts of {sparse} are positive together in fewer than {FEW_TOGETHER} rows. "
             + "The one-step estimate and the standard error allow for two such rows more. "
             * (result.model.kernel != COPULA)
-            + "Judge independence by test_independence('lr'), and only roughly."
+            + "Tests of independence are only rough."
         )
     if not result._fit.constrain and result.invalid_rows:
         yield (

@@ -236,3 +236,19 @@ def test_the_german_health_panel_converges(real_data, family):
     assert fit.converged
     assert fit.bse.isna().sum() <= 1
     assert fit.llf > fit.llnull + 1000
+
+
+def test_a_log_mu_that_reflects_a_cap_has_no_error():
+    counts = np.random.default_rng(0).negative_binomial(0.1, 0.05, (100, 4, 1)).astype(float)
+    fit = sgdyn.StrategicGroupHMM(counts, 1, family="double_poisson").fit()
+    assert fit.bse.isna().all()
+    assert fit.means.iloc[0, 0] == pytest.approx(counts.mean(), rel=1e-5)
+    assert "held at its cap" in " ".join(fit.summary().notes)
+
+
+@pytest.mark.slow
+def test_double_poisson_groups_of_opposite_dependence_are_recovered():
+    frame, params, _ = simulate(np.random.default_rng(3), MUS, OMEGAS, 300, 8)
+    fit = build(frame, family="double_poisson", kernel="rank").fit(starts=2)
+    truth = np.insert(params, [1, 2, 4, 5], 1.0)
+    assert abs((fit.params - truth) / fit.bse).max() < 3.5

@@ -1,10 +1,13 @@
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from options_reference import LOGIT, World, build, three_groups
 
+import sgdyn
 from sgdyn import StrategicGroupHMM
 
 
@@ -103,3 +106,46 @@ def test_covariates_in_gaps_and_before_the_first_row():
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         build(World().simulate(np.random.default_rng(5), 50, 4), **options)
+
+
+def known_moves(log_odds, n_firms, seed):
+    """Two groups that are plain to see, and moves out of both with the same log odds."""
+    rng = np.random.default_rng(seed)
+    firm, time = np.indices((n_firms, 10)).reshape(2, -1)
+    frame = pd.DataFrame({"id": firm, "time": time, "size": rng.normal(13, 1, len(firm))})
+    frame["d"] = (firm % 10 == 0) * 1
+    frame["moves"] = rng.random(len(frame)) < 1 / (1 + np.exp(-log_odds(frame)))
+    group = (frame.groupby("id").moves.cumsum() - frame.moves + firm // 10) % 2
+    return frame.assign(group=group, y=rng.normal(20 * group))
+
+
+def fit_moves(frame, formula):
+    keys = {"entity": "id", "time": "time", "transition_formula": formula}
+    return sgdyn.StrategicGroupHMM.from_formula("y", frame, 2, **keys).fit(starts=4)
+
+
+def test_squares_and_interactions_match_a_logit_and_move_with_their_variable():
+    frame = known_moves(lambda x: -1.5 - 0.4 * (x["size"] - 13) ** 2 + 0.5 * x.d, 400, 0)
+    formula = "size + d + I(size ** 2) + size:d"
+    fit = fit_moves(frame, formula)
+    leaving = frame.query("group == 0 and time < 9")
+    peer = smf.logit(f"I(1 * moves) ~ {formula}", leaving).fit(disp=0)
+    assert abs((fit.odds_ratios().loc[0, 1].slope - peer.params[1:]) / peer.bse[1:]).max() < 0.2
+    ahead, behind = (peer.predict(leaving.assign(size=leaving["size"] + h)) for h in (1e-4, -1e-4))
+    effects = fit.average_effects().loc[0, 1].estimate
+    assert effects.index.tolist() == ["size", "d"]
+    assert effects["size"] == pytest.approx((ahead - behind).mean() / 2e-4, abs=1e-3)
+    per_sd = fit.odds_ratios(per="sd").slope / fit.odds_ratios().slope
+    assert_allclose(per_sd.loc[0, 1][:2], [frame.query("time < 9")["size"].std(ddof=0), 1])
+    x, chances = (figure := fit.plot_barriers("size")).axes[0].lines[0].get_data()
+    assert_allclose(chances, peer.predict(pd.DataFrame({"size": x, "d": 0.1})), atol=0.005)
+    plt.close(figure)
+    with pytest.raises(NotImplementedError, match="cannot move"):
+        fit_moves(frame, "size * C(d)").average_effects()
+
+
+def test_the_bootstrap_invents_no_barrier_for_firms_that_never_move():
+    fit = fit_moves(known_moves(lambda x: -3 - 50 * x.d, 60, 1), "d")
+    boot = fit.bootstrap(40)
+    assert_allclose(boot.odds_ratios().std_err, fit.odds_ratios().std_err)
+    assert (boot.odds_ratios().upper > 1).all()

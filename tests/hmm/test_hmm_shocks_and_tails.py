@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from options_reference import HEAVY, SHIFT, World, build, three_groups
 from scipy import stats
 
+import sgdyn
 from sgdyn import StrategicGroupHMM
 
 
@@ -116,3 +117,28 @@ def test_the_t_fits_farm_credit_better(real_data):
     fit = real_model(real_data, "FCA5", 2, **HEAVY).fit(starts=16)
     assert fit.converged
     assert fit.llf > 15529.5345 + 100
+
+
+def plain_groups(trend=0.0):
+    firm, time = np.indices((40, 8)).reshape(2, -1)
+    values = np.random.default_rng(0).normal(6 * (firm % 2) + trend * time)
+    return values.reshape(40, 8, 1), firm
+
+
+def test_a_common_trend_does_not_widen_the_prior():
+    found = [
+        sgdyn.StrategicGroupHMM(plain_groups(trend)[0], 2, time_effects=True)
+        .fit_gibbs(300, 50, 1)
+        .covariances
+        for trend in (0, 30)
+    ]
+    assert_allclose(*found, rtol=0.05)
+
+
+def test_resamples_without_a_controls_category_are_counted():
+    panel, firm = plain_groups()
+    fit = sgdyn.StrategicGroupHMM(panel, 2, exog=1.0 * (firm == 0)).fit(starts=4)
+    with pytest.warns(UserWarning, match="a control did not vary"):
+        boot = fit.bootstrap(40)
+    assert boot.n_failed == pytest.approx(40 / np.e, abs=8)
+    assert boot.bse.filter(like="z1").iloc[0] == pytest.approx(8**-0.5, rel=0.3)
