@@ -32,22 +32,26 @@ directives = [
   '-X', f'boundscheck=@checked@,initializedcheck=@checked@,wraparound=False,cdivision=True',
 ]
 
+# A loop vectorises only if all that it calls is inlined.
+inlining = cc.get_supported_arguments(
+  '--param=max-inline-insns-single=1000',
+  '--param=inline-unit-growth=400',
+  '--param=large-function-growth=1000',
+)
+
+# gcc must vectorise a loop over 16 lanes, not unroll it first or make it a memcpy.
+lanes = cc.get_supported_arguments(
+  '--param=max-completely-peel-times=3',
+  '-fno-tree-loop-distribute-patterns',
+  '-fno-loop-unroll-and-jam',
+)
+
 # Each module is built once per vector level, with its own extra C flags.
 modules = {
-  'count_kernels': [],
+  'count_kernels': inlining,
   'gram_kernels': cc.get_supported_arguments('-fno-signed-zeros', '-fassociative-math'),
-  # gcc must vectorise a loop over a tile's 16 lanes, not unroll it first or make it a memcpy.
-  'hmm_kernels': cc.get_supported_arguments(
-    '--param=max-completely-peel-times=3',
-    '-fno-tree-loop-distribute-patterns',
-    '-fno-loop-unroll-and-jam',
-  ),
-  # A loop vectorises only if all that it calls is inlined.
-  'tail_kernels': cc.get_supported_arguments(
-    '--param=max-inline-insns-single=1000',
-    '--param=inline-unit-growth=400',
-    '--param=large-function-growth=1000',
-  ),
+  'hmm_kernels': lanes,
+  'tail_kernels': inlining,
 }
 
 foreach name, module_args : modules

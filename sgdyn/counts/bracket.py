@@ -10,6 +10,7 @@ from itertools import accumulate, combinations, pairwise
 import numpy as np
 
 from sgdyn._base.types import Floats, Integers
+from sgdyn._native import count_kernels
 from sgdyn.counts.jets import Jet
 
 
@@ -35,47 +36,17 @@ def consecutive_slices(sizes: Sequence[int]) -> list[slice]:
     return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
-class Bracket:
-    """The bracket at one point of each row.
+def bracket_terms(
+    psi: Sequence[Jet], omega: Floats, weights: Floats, order: int, *, logarithm: bool
+) -> tuple[Floats, Floats, Floats]:
+    """Return the bracket or its logarithm at one point of each row, with derivatives up to `order`.
 
-    Attributes
-    ----------
-    value : ndarray, shape (rows,)
+    `omega` may have a column a row. The Hessians are weighted, and only their upper triangles are
+    complete.
     """
-
-    def __init__(self, psi: Sequence[Jet], omega: Floats) -> None:
-        self._psi = psi
-        self._pairs = list(zip(count_pairs(len(psi)), omega, strict=True))
-        self._blocks = consecutive_slices([jet.width for jet in psi])
-        # The bracket's slope in each psi.
-        self._slopes = np.zeros((len(psi), len(psi[0].value)))
-        self.value = np.ones(len(psi[0].value))
-        for (j, k), coefficient in self._pairs:
-            term = coefficient * psi[k].value
-            self._slopes[j] += term
-            self._slopes[k] += coefficient * psi[j].value
-            self.value += term * psi[j].value
-
-    def gradient(self) -> Floats:
-        """Return the first derivatives, shape (predictors, rows)."""
-        first_pair = self._blocks[-1].stop
-        gradient = np.empty((first_pair + len(self._pairs), len(self.value)))
-        for block, jet, slope in zip(self._blocks, self._psi, self._slopes, strict=True):
-            np.multiply(jet.gradient, slope, out=gradient[block])
-        for position, ((j, k), _) in enumerate(self._pairs, first_pair):
-            np.multiply(self._psi[j].value, self._psi[k].value, out=gradient[position])
-        return gradient
-
-    def add_curvature(self, hessian: Floats, scale: Floats) -> None:
-        """Add `scale` times the second derivatives to the upper triangle of per-row Hessians."""
-        psi, blocks = self._psi, self._blocks
-        for block, jet, slope in zip(blocks, psi, self._slopes, strict=True):
-            hessian[block, block] += jet.hessian * (slope * scale)
-        scaled = [jet.gradient * scale for jet in psi]
-        for position, ((j, k), coefficient) in enumerate(self._pairs, blocks[-1].stop):
-            hessian[blocks[j], blocks[k]] += scaled[j][:, None] * (coefficient * psi[k].gradient)
-            hessian[blocks[j], position] += scaled[j] * psi[k].value
-            hessian[blocks[k], position] += scaled[k] * psi[j].value
+    by_row = np.broadcast_to(np.reshape(omega, (len(omega), -1)), (len(omega), len(weights)))
+    jets, weights = [np.ascontiguousarray(jet.data) for jet in psi], np.ascontiguousarray(weights)
+    return count_kernels.bracket_terms(jets, by_row, weights, order, logarithm)
 
 
 @cache

@@ -137,6 +137,15 @@ def refit_limits(likelihood: Likelihood, x: Floats, held: Flags) -> Floats:
     return limits
 
 
+def polish_margins(likelihood: Likelihood, x: Floats, held: Flags) -> Floats:
+    """Give the independent fit, which only had to start the joint one, its last digits."""
+    x, limits = x.copy(), refit_limits(likelihood, x, held)
+    for position, block in enumerate(likelihood.blocks[:-1]):
+        margin = likelihood.margin(position)
+        x[block] = Newton(margin, limits[:, block]).maximize(margin.evaluate(x[block]), 0).x
+    return x
+
+
 def profile(
     likelihood: Likelihood,
     x: Floats,
@@ -172,10 +181,9 @@ def fit_independent(likelihood: Likelihood, maxiter: int, start: Floats | None) 
     """Fit each count alone, or raise `NoOptimum`."""
     fits, limits = [], []
     for position, block in enumerate(likelihood.blocks[:-1]):
+        margin, own = likelihood.margin(position), None if start is None else start[block]
         try:
-            fit, own_limits = fit_margin(
-                likelihood.margin(position), maxiter, None if start is None else start[block]
-            )
+            fit, own_limits = fit_margin(margin, maxiter, own, final=not likelihood.pairs)
         except NoOptimum as failure:
             failure.position = position
             raise

@@ -175,7 +175,9 @@ class DoublePoisson(Family):
         """Return log E exp(-rate y): the weighting only lowers the index by `rate`."""
         theta = self._theta
         jet = self._cumulant(0, rate) - self._cumulant(0, 0.0)
-        jet.value[:] += theta * np.expm1(-rate / theta) * np.exp(self.index / theta)
+        jet.value[:] += (
+            theta * np.expm1(-rate / theta) * count_kernels.exponential(self.index / theta)
+        )
         return jet
 
     def mean(self, rate: float = 0.0) -> Jet:
@@ -189,8 +191,8 @@ class DoublePoisson(Family):
     def _cumulant(self, order: int, rate: float) -> Jet:
         rows = self._JET_ROWS[order][: 7 if self.width else 1]
         if len(self._sums.get(rate, ())) <= rows[-1]:
-            # The variance is one of the sums that check the interpolation.
-            n_outputs = max(rows[-1] + 1, 4)
+            # Whoever asks for the plain normaliser or mean soon wants the variance too.
+            n_outputs = max(rows[-1] + 1, 2 if rate else 4)
             self._sums[rate] = count_kernels.series_cumulants(
                 self.index - rate, self.dispersion, self._form, n_outputs
             )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sgdyn._base.types import Flags, Floats
+from sgdyn._native import count_kernels
 
 
 @dataclass(slots=True)
@@ -78,7 +79,7 @@ class Jet:
 
     def exp(self, ceiling: float = np.inf) -> "Jet":
         """Return the exponential, of `ceiling` where the value is above that."""
-        power = np.exp(np.minimum(self.value, ceiling))
+        power = count_kernels.exponential(np.minimum(self.value, ceiling))
         return self.compose(power, power, 1.0)
 
     def complement(self) -> "Jet":

@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from sgdyn._base.types import Floats
+from sgdyn._native import count_kernels
 from sgdyn.counts.distribution import Distribution, standard_scores
 from sgdyn.counts.jets import Jet
 
@@ -111,7 +112,7 @@ class Laplace(Kernel):
             return ((-self._log_transform + -counts).exp(self._LOG_CEILING) + -1.0) * self._scale
         psi = self._log_transform.exp()
         psi.data *= -1
-        psi.value[:] += np.exp(-counts)
+        psi.value[:] += count_kernels.exponential(-1.0 * counts)
         return psi
 
     def at_extreme(self, side: Floats) -> Jet:
@@ -124,8 +125,8 @@ class Laplace(Kernel):
         if self.standardized:
             top = np.expm1(np.minimum(-lowest - log_transform, self._LOG_CEILING))
             return np.stack([top * self._scale.value, -self._scale.value])
-        transform = np.exp(log_transform)
-        return np.stack([np.exp(-lowest) - transform, -transform])
+        transform = count_kernels.exponential(log_transform)
+        return np.array([[np.exp(-lowest)], [0.0]]) - transform
 
     def loading(self) -> Floats:
         """Return E[y psi] / sd(y)."""

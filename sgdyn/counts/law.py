@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri_exp
 
 from sgdyn._base.types import Floats, Integers
-from sgdyn.counts.bracket import Bracket, Corners, count_pairs, pair_matrix
+from sgdyn.counts.bracket import Corners, bracket_terms, count_pairs, pair_matrix
 from sgdyn.counts.copula import copula_logpmf, latent_interval
 from sgdyn.counts.copula_moments import conditional_powers, correlations
 from sgdyn.counts.distribution import in_batches
@@ -208,7 +208,7 @@ class SarmanovLaw(JointLaw):
 
     def _join(self, counts: Floats, apart: Floats) -> Floats:
         psi = [kernel.at(y) for kernel, y in zip(self._mixing(), counts, strict=True)]
-        excess = self.shrinkage * (Bracket(psi, self.omega).value - 1)
+        excess = self.shrinkage * (bracket_terms(psi, self.omega, apart, 0, logarithm=False)[0] - 1)
         return apart + np.log1p(np.maximum(excess, -1))
 
     def _correlations(self) -> Floats:

@@ -6,15 +6,21 @@ method says so it may be a matrix with a column for each row, which serves many 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self, TypeVar
 
 import numpy as np
 
 from sgdyn._base.parallel import single_threaded_blas, thread_map
-from sgdyn._base.types import Floats, Integers
+from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._native import gram_kernels
-from sgdyn.counts.bracket import Bracket, Corners, consecutive_slices, corner_sides, count_pairs
+from sgdyn.counts.bracket import (
+    Corners,
+    bracket_terms,
+    consecutive_slices,
+    corner_sides,
+    count_pairs,
+)
 from sgdyn.counts.distribution import Distribution
 from sgdyn.counts.kernels import Kernel
 from sgdyn.counts.sample import Sample
@@ -207,7 +213,7 @@ class Likelihood:
     def sum_runs(self, terms: RowTerms, ends: Integers) -> tuple[Floats, Floats, Floats]:
         """Return the log-likelihood, gradient and Hessian of each run of this chunk's rows."""
         (loglikes, gradient, hessian), weights = terms, self.sample.weights
-        totals = np.add.reduceat(weights * loglikes, np.append(0, ends[:-1]))
+        totals = np.add.reduceat(weights * loglikes, [0, *ends[:-1]])
         return totals, *self._assemble(gradient * weights, hessian, ends)
 
     def constraints(
@@ -232,12 +238,11 @@ class Likelihood:
         sides = corner_sides(len(self.specifications))[corners].T
         mixing = part.mixing(part.margins(x, derivatives=True))
         psi = [kernel.at_extreme(side) for kernel, side in zip(mixing, sides, strict=True)]
-        bracket = Bracket(psi, x[self.blocks[-1]])
-        gradient = bracket.gradient()
-        hessian = np.zeros((len(gradient), *gradient.shape))
-        bracket.add_curvature(hessian, multipliers.ravel())
+        value, gradient, hessian = bracket_terms(
+            psi, x[self.blocks[-1]], multipliers.ravel(), 2, logarithm=False
+        )
         return (
-            bracket.value.reshape(size, each),
+            value.reshape(size, each),
             part._expand(gradient).T.reshape(size, each, -1),
             part._assemble(gradient, hessian, each * np.arange(1, size + 1))[1],
         )
@@ -274,17 +279,12 @@ class Likelihood:
         The Hessians are weighted, and only their upper triangles are complete.
         """
         counts, weights = self.sample.counts, self.sample.weights
-        value, gradient, hessian = self._zero_terms(order)
         if mixing:
             psi = [kernel.at(y) for kernel, y in zip(mixing, counts, strict=True)]
-            bracket = Bracket(psi, x[self.blocks[-1]])
-            value = np.log(np.maximum(bracket.value, 0))
-            if order > 0:
-                np.divide(bracket.gradient(), bracket.value, out=gradient)
-            if order > 1:
-                for position, scaled in enumerate(gradient * -weights):
-                    np.multiply(gradient[position:], scaled, out=hessian[position, position:])
-                bracket.add_curvature(hessian, weights / bracket.value)
+            omega = x[self.blocks[-1]]
+            value, gradient, hessian = bracket_terms(psi, omega, weights, order, logarithm=True)
+        else:
+            value, gradient, hessian = self._zero_terms(order)
         blocks = consecutive_slices([margin.width for margin in margins])
         for margin, y, block in zip(margins, counts, blocks, strict=True):
             logpmf = margin.logpmf(y)
@@ -307,7 +307,12 @@ class Likelihood:
     def _assemble(self, gradient: Floats, hessian: Floats, ends: Integers) -> tuple[Floats, Floats]:
         """Sum per-row derivatives in the predictors into a gradient and Hessian for each run."""
         totals, upper = gram_kernels.assemble(self._predictors, gradient, hessian, ends)
-        return totals, np.where(np.tri(totals.shape[1], dtype=bool), upper.mT, upper)
+        return totals, np.where(_lower_triangle(totals.shape[1]), upper.mT, upper)
+
+
+@lru_cache(maxsize=16)
+def _lower_triangle(size: int) -> Flags:
+    return np.tri(size, dtype=bool)
 
 
 def spread_points(points: Floats, rows_each: int | Integers) -> Floats:

@@ -65,9 +65,12 @@ class Separation(NoOptimum):
 
 
 def fit_margin(
-    likelihood: Likelihood, maxiter: int, start: Floats | None = None
+    likelihood: Likelihood, maxiter: int, start: Floats | None = None, final: bool = True
 ) -> tuple[Solution, Floats]:
-    """Fit a model of one count. Also return its parameters' limits, equal for any that is held."""
+    """Fit a model of one count. Also return its parameters' limits, equal for any that is held.
+
+    Unless the fit is `final`, its Hessian may be that of the step before the last.
+    """
     (own,) = likelihood.specifications
     if own.inflated:
         return _fit_inflated(likelihood, maxiter, start)
@@ -83,6 +86,9 @@ def fit_margin(
         point, iterations = solution.point, iterations + solution.iterations
         if capped := _fit_at_cap(likelihood, limits, point, maxiter):
             solution, limits[:, -1] = capped, capped.x[-1]
+            break
+        if not final and solution.is_final and (last := solution.next_point):
+            solution = replace(solution, x=last.x, point=last, kkt_residual=0.0)
             break
     solution.iterations = iterations
     _refuse_separation(likelihood, solution.point, "mean")
@@ -206,7 +212,9 @@ def _first_point(likelihood: Likelihood, limits: Floats, start: Floats | None) -
     if start is None and len(sample) > 4 * _LEAST_PILOT_ROWS:
         pilot = sample.subsample(max(int(_PILOT_SHARE * len(sample)), _LEAST_PILOT_ROWS))
         try:
-            start = fit_margin(replace(likelihood, sample=pilot), _START_ITERATIONS)[0].x
+            start = fit_margin(replace(likelihood, sample=pilot), _START_ITERATIONS, final=False)[
+                0
+            ].x
         except NoOptimum:
             start = None
     if start is not None and is_plausible(
@@ -248,7 +256,10 @@ def _start_poisson(likelihood: Likelihood, refine: bool) -> Floats:
         return x
     poisson = replace(likelihood, specifications=[Specification(Poisson)])
     newton = Newton(poisson, margin_limits(poisson))
-    return newton.maximize(poisson.evaluate(x), _START_ITERATIONS, 0.1 * weights.sum()).x
+    solution = newton.maximize(poisson.evaluate(x), _START_ITERATIONS, 0.1 * weights.sum())
+    # That last step may still be long in a few rows.
+    further = (solution.next_point or solution.point).x - solution.x
+    return solution.x + further / max(np.abs(further @ design).max(), 1)
 
 
 def _fit_at_cap(

@@ -13,6 +13,7 @@ _TOLERANCE = 1e-12
 _LOOSEST_TOLERANCE = 1e-6  # also accepted where rounding keeps the residual from falling
 _VIOLATION_TOLERANCE = 1e-7
 _SHORT_STEP = 1e-4  # a last step this short is taken without evaluating it
+_FINAL_RESIDUAL, _CONTRACTION = 5e-5, 1e-2  # the step from there leaves about its square
 _LARGEST_NEW_VIOLATION = 0.5
 _MOST_WATCHED = 400
 _MOST_BACKTRACKS = 40
@@ -31,6 +32,10 @@ class Solution:
         complementarity gap: about twice the log-likelihood that is left to gain.
     binding : bool
         Whether a validity constraint has a positive multiplier.
+    next_point : Point, optional
+        What the quadratic model says of one more step, after an ordinary end.
+    is_final : bool
+        Whether convergence is plainly quadratic by now, so that `next_point` is the optimum.
     """
 
     x: Floats
@@ -39,6 +44,8 @@ class Solution:
     iterations: int
     kkt_residual: float
     binding: bool
+    next_point: Point | None = None
+    is_final: bool = False
 
 
 @dataclass
@@ -92,7 +99,11 @@ class Newton:
             rough = tolerance > _LOOSEST_TOLERANCE or not self._likelihood.pairs
             if valid and step.residual < tolerance and (short or rough):
                 x = self._move(point.x, step) if short else point.x.copy()
-                return self._finish(x, point, step, iteration, True)
+                solution = self._finish(x, point, step, iteration, True)
+                solution.next_point = self._extrapolate(point, step)
+                limit = min(_FINAL_RESIDUAL, previous * _CONTRACTION)
+                solution.is_final = bool(iteration and step.residual < limit)
+                return solution
             stalled = previous < tolerance or previous <= step.residual
             if valid and stalled and step.residual < _LOOSEST_TOLERANCE:
                 break
@@ -103,12 +114,21 @@ class Newton:
         converged = valid and step.residual < _LOOSEST_TOLERANCE
         return self._finish(point.x.copy(), point, step, iteration, converged)
 
+    def _extrapolate(self, point: Point, step: _Step) -> Point:
+        x = self._move(point.x, step)
+        move = x - point.x
+        gradient = point.gradient + point.hessian @ move
+        loglike = point.loglike + (point.gradient + gradient) @ move / 2
+        return replace(point, x=x, loglike=float(loglike), gradient=gradient)
+
     def _evaluate(self, x: Floats) -> Point:
         point = self._likelihood.evaluate(x)
         return point if self._constrain else _without_constraints(point)
 
     def _watch(self, point: Point) -> None:
         """Add a point's tightest constraints to the working set."""
+        if not len(point.tightest):
+            return
         new = point.tightest[(point.tightest[:, None] != self._watched).all(axis=1)]
         self._watched = np.concatenate([self._watched, new])
         self._multipliers = np.concatenate([self._multipliers, np.zeros(len(new))])
@@ -118,12 +138,15 @@ class Newton:
         values, jacobian, curvature = self._likelihood.constraints(
             point.x, self._watched, self._multipliers
         )
-        binding = self._multipliers > 0
-        normals = np.vstack([jacobian[binding], np.eye(len(point.x))[self._at_limit != 0]])
-        free = self._free
-        lagrangian = (point.hessian + curvature)[np.ix_(free, free)]
-        self._root = np.zeros((len(free), len(lagrangian)))
-        self._root[free] = inverse_root(-lagrangian, normals[:, free])
+        normals, free = jacobian[self._multipliers > 0], self._free
+        if self._at_limit.any():
+            normals = np.vstack([normals, np.eye(len(point.x))[self._at_limit != 0]])
+        lagrangian = point.hessian + curvature
+        if free.all():
+            self._root = inverse_root(-lagrangian, normals)
+        else:
+            self._root = np.zeros((len(free), free.sum()))
+            self._root[free] = inverse_root(-lagrangian[np.ix_(free, free)], normals[:, free])
         self._values, self._jacobian = values, jacobian
 
     def _solve(self, point: Point, values: Floats) -> _Step:
@@ -131,7 +154,10 @@ class Newton:
         room = np.abs(point.x[positions] - self._limits[self._limited])
         values = np.concatenate([values, room])
         direction, multipliers, length = constrained_step(
-            self._root, point.gradient, values, np.vstack([self._jacobian, self._limit_normals])
+            self._root,
+            point.gradient,
+            values,
+            np.concatenate([self._jacobian, self._limit_normals]),
         )
         reached = multipliers[len(self._watched) :] > 0
         at_limit = np.zeros(len(point.x), np.intp)
@@ -140,7 +166,8 @@ class Newton:
         return _Step(direction, multipliers[: len(self._watched)], at_limit, residual)
 
     def _move(self, x: Floats, step: _Step, fraction: float = 1.0) -> Floats:
-        moved = np.clip(x + fraction * step.direction, *self._limits)
+        low, high = self._limits
+        moved = np.minimum(np.maximum(x + fraction * step.direction, low), high)
         if fraction < 1 or not step.at_limit.any():
             return moved
         return np.select([step.at_limit < 0, step.at_limit > 0], list(self._limits), moved)

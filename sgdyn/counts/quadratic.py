@@ -15,15 +15,19 @@ def inverse_root(curvature: Floats, normals: Floats) -> Floats:
     Curvature is first added along `normals`, the gradients of the binding constraints. That
     leaves the step along those constraints as it was, and so keeps convergence quadratic.
     """
-    sizes = np.sqrt(np.abs(np.diag(curvature)))
+    sizes = np.sqrt(np.abs(curvature.diagonal()))
     sizes[sizes == 0] = 1.0
-    scaled = curvature / np.outer(sizes, sizes)
-    unit = normals / sizes
-    unit /= np.linalg.norm(unit, axis=1, keepdims=True)
-    for strength in (0.0, 1.0, 1e2, 1e4, 1e6) if len(normals) else (0.0,):
-        factor, failed = dpotrf(scaled + strength * unit.T @ unit)
-        if not failed:
-            return dtrtri(factor)[0] / sizes[:, None]
+    scaled = curvature / (sizes[:, None] * sizes)
+    factor, failed = dpotrf(scaled)
+    if failed and len(normals):
+        unit = normals / sizes
+        unit /= np.linalg.norm(unit, axis=1, keepdims=True)
+        for strength in (1.0, 1e2, 1e4, 1e6):
+            factor, failed = dpotrf(scaled + strength * unit.T @ unit)
+            if not failed:
+                break
+    if not failed:
+        return dtrtri(factor)[0] / sizes[:, None]
     values, vectors = np.linalg.eigh(scaled)
     return vectors / np.sqrt(np.maximum(np.abs(values), _EIGENVALUE_FLOOR)) / sizes[:, None]
 
@@ -39,7 +43,7 @@ def constrained_step(
     whitened = root.T @ gradient
     multipliers = np.zeros(len(values))
     normals = jacobian @ root
-    lengths = np.maximum(np.linalg.norm(normals, axis=1), 1e-150)
+    lengths = np.maximum(np.sqrt(np.vecdot(normals, normals)), 1e-150)
     shortfall = -(values + normals @ whitened) / lengths
     if not np.isfinite(shortfall).all():
         # scipy's nnls corrupts memory on the empty system that this would lead to.

@@ -16,7 +16,7 @@ from sgdyn._base.types import Flags, Floats, Seed
 from sgdyn.counts.bracket import pair_matrix
 from sgdyn.counts.choice import residual_correlations
 from sgdyn.counts.dependence import measure_dependence, score_statistic
-from sgdyn.counts.estimate import Estimate, null_loglike
+from sgdyn.counts.estimate import Estimate, null_loglike, polish_margins
 from sgdyn.counts.inference import added_events, one_step, sparse_pairs
 from sgdyn.counts.likelihood import Likelihood
 from sgdyn.sarmanov import hypotheses
@@ -267,9 +267,8 @@ class SarmanovResults(Predictions, kind="sarmanov"):
     def _score_statistic(self) -> float:
         if not self.model._pairs:
             return np.nan
-        return score_statistic(
-            self._likelihood(), self.model._working(self._fit.independent_params)
-        )
+        likelihood, x = self._likelihood(), self.model._working(self._fit.independent_params)
+        return score_statistic(likelihood, polish_margins(likelihood, x, self._fit.held))
 
     def summary(self, *, title: str | None = None, alpha: float = 0.05) -> Summary:
         """Summarise the fit: a block for each count, and then the dependence.

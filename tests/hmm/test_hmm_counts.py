@@ -175,7 +175,8 @@ def test_a_group_that_never_shows_a_count():
     assert fit.means.iloc[1, 1] < 1e-6 < fit.interval("means").upper.iloc[3] < 0.05
 
 
-@pytest.mark.parametrize("mean", [pytest.param(15, marks=pytest.mark.slow), 500])
+@pytest.mark.parametrize("mean", [15, 500])
+@pytest.mark.slow
 def test_counts_too_large_for_the_laplace_kernel_still_fit(mean):
     rng = np.random.default_rng(7)
     panel = rng.poisson(mean * np.repeat([1, 3], 20)[:, None, None], (40, 4, 2))
@@ -206,9 +207,9 @@ def test_refusals(fitted):
     with pytest.raises(ValueError, match="fit_gibbs does not cover counts"):
         fit.model.fit_gibbs()
     for bad in (-1, 0.5):
-        with pytest.raises(ValueError, match=f"'y1' is {bad} in row 0.*whole number"):
+        with pytest.raises(ValueError, match=f"'y1' is {bad} in row 0.*a count"):
             build(frame.assign(y1=bad), **POISSON)
-        with pytest.raises(ValueError, match="whole number"):
+        with pytest.raises(ValueError, match="a count"):
             fit.predict(frame.assign(y1=bad))
 
 

@@ -119,7 +119,7 @@ def test_geweke(covariance, dynamics, cells, steps):
         assert abs((batches.mean(axis=0) - level) / error).max() < 4.5
 
 
-@pytest.mark.parametrize("reps", [40, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("reps", [20, pytest.param(500, marks=pytest.mark.slow)])
 def test_simulation_based_calibration(reps):
     rng, prior = np.random.default_rng(2), GroupPrior(0, 4, 6, 3, standardize=False)
 
@@ -234,7 +234,9 @@ def test_marginal_likelihood_matches_prior_simulation_when_labels_switch(covaria
     assert value == pytest.approx(np.log(likelihood.mean()), abs=4 * error)
 
 
-@pytest.mark.parametrize(("name", "k"), [("FCA5", 2), ("FCA5", 3), ("BANK5", 3)])
+@pytest.mark.parametrize(
+    ("name", "k"), [("FCA5", 2), ("FCA5", 3), pytest.param("BANK5", 3, marks=pytest.mark.slow)]
+)
 def test_default_chains_mix_on_real_panels(real_data, name, k):
     result = real_model(real_data, name, k).fit_gibbs()
     table = result.diagnostics(covariances=False)

@@ -36,7 +36,8 @@ cdef bint fit_panel(Job* job, Panel* panel) noexcept nogil:
     for j in range(DEGREES):
         index = panel.center + panel.radius * CHEBYSHEV[j][1]
         sum_series(&job.series, index, values[j], job.n_outputs)
-    for output in range(job.n_outputs):
+    # The mean and the variance are checked even if they are not wanted.
+    for output in range(max(job.n_outputs, 4)):
         level = values[DEGREES // 2][output]
         for k in range(DEGREES):
             sums[k] = 0.0
@@ -61,34 +62,48 @@ cdef bint fit_panel(Job* job, Panel* panel) noexcept nogil:
     return True
 
 
+cdef inline void add_four_terms(
+    int n, Input basis, Input a, Input b, Output one, Output other
+) noexcept nogil:
+    cdef double a0 = a[0], a1 = a[1], a2 = a[2], a3 = a[3]
+    cdef double b0 = b[0], b1 = b[1], b2 = b[2], b3 = b[3]
+    cdef double t0, t1, t2, t3
+    cdef int i
+    for i in range(n):
+        t0, t1, t2, t3 = basis[i], basis[BLOCK + i], basis[2 * BLOCK + i], basis[3 * BLOCK + i]
+        one[i] = one[i] + a3 * t3 + a2 * t2 + a1 * t1 + a0 * t0
+        other[i] = other[i] + b3 * t3 + b2 * t2 + b1 * t1 + b0 * t0
+
+
 cdef void interpolate_block(
     Job* job, const Panel* panel, const Py_ssize_t* rows, int n
 ) noexcept nogil:
     cdef double[DEGREES][BLOCK] basis
-    cdef double[BLOCK] total
-    cdef double c0, c1, c2, c3, inverse_radius = 1.0 / panel.radius
+    cdef double[BLOCK] one, other
+    cdef double inverse_radius = 1.0 / panel.radius
     cdef double* out
-    cdef int i, k, output
+    cdef double* twin
+    cdef int i, k, pair, output, second
     for i in range(n):
         basis[0][i] = 1.0
         basis[1][i] = (job.index[rows[i]] - panel.center) * inverse_radius
-    for k in range(2, panel.degrees):
+    for k in range(2, panel.degrees, 2):
         for i in range(n):
             basis[k][i] = 2.0 * basis[1][i] * basis[k - 1][i] - basis[k - 2][i]
-    for output in range(job.n_outputs):
+            basis[k + 1][i] = 2.0 * basis[1][i] * basis[k][i] - basis[k - 1][i]
+    # Two outputs at a time share the loads of the basis.
+    for pair in range((job.n_outputs + 1) // 2):
+        output, second = 2 * pair, min(2 * pair + 1, job.n_outputs - 1)
         for i in range(n):
-            total[i] = 0.0
+            one[i] = other[i] = 0.0
         for k in range(panel.degrees - 4, -1, -4):
-            c0, c1 = panel.coefficients[output][k], panel.coefficients[output][k + 1]
-            c2, c3 = panel.coefficients[output][k + 2], panel.coefficients[output][k + 3]
-            for i in range(n):
-                total[i] = (
-                    total[i] + c3 * basis[k + 3][i] + c2 * basis[k + 2][i]
-                    + c1 * basis[k + 1][i] + c0 * basis[k][i]
-                )
-        out = job.out + output * job.n_rows
+            add_four_terms(
+                n, basis[k], &panel.coefficients[output][k], &panel.coefficients[second][k],
+                one, other,
+            )
+        out, twin = job.out + output * job.n_rows, job.out + second * job.n_rows
         for i in range(n):
-            out[rows[i]] = total[i]
+            out[rows[i]], twin[rows[i]] = one[i], other[i]
 
 
 cdef void sum_each(Job* job, const Py_ssize_t* rows, Py_ssize_t n) noexcept nogil:
@@ -104,12 +119,13 @@ cdef void sum_each(Job* job, const Py_ssize_t* rows, Py_ssize_t n) noexcept nogi
 
 cdef void serve_rows(Job* job, Py_ssize_t* rows, Py_ssize_t n, int depth) noexcept nogil:
     """Fill in the listed rows, whose order changes."""
-    cdef double low = job.index[rows[0]], high = low
+    cdef double low = job.index[rows[0]], high = low, last = low, index
     cdef Py_ssize_t i, row, below = 0, changes = 0
     cdef Panel panel
     for i in range(1, n):
-        low, high = min(low, job.index[rows[i]]), max(high, job.index[rows[i]])
-        changes += job.index[rows[i]] != job.index[rows[i - 1]]
+        index = job.index[rows[i]]
+        low, high = min(low, index), max(high, index)
+        changes, last = changes + (index != last), index
     panel.center, panel.radius = 0.5 * (low + high), 0.5 * (high - low)
     if (
         changes < 2 * DEGREES or depth == 40 or not low < panel.center < high
