@@ -71,7 +71,7 @@ def time_calls(builders, rng):
     counts = result.model.endog
     if result._fit.pairwise:
         watch.time("llf", lambda: (result.llf, result.llnull), waits=True)
-    cell = tuple(np.median(counts, axis=0))
+    cell = tuple(np.median(counts, axis=0).round())
     calls = {
         "summary": lambda: str(result.summary()),
         "get_margeff": result.get_margeff,

@@ -90,9 +90,13 @@ def best_times(fits, data, repeats):
     seconds = dict.fromkeys(fits, np.inf)
     for _ in range(repeats):
         for name, fit in fits.items():
-            start = time.perf_counter()
-            fit(*data)
-            seconds[name] = min(seconds[name], time.perf_counter() - start)
+            # A quick fit runs again at once, so that every rival is timed with warm caches.
+            for _ in range(3):
+                start = time.perf_counter()
+                fit(*data)
+                seconds[name] = min(seconds[name], time.perf_counter() - start)
+                if seconds[name] > 0.3:
+                    break
             if fit.func is fit_apart:
                 # BLAS threads spin for a while after their last job, which would slow the next fit.
                 time.sleep(0.2)

@@ -12,6 +12,7 @@ from sgdyn.counts.distribution import Distribution, in_batches
 _BATCH_ROWS = 2**14
 _LARGEST_WHOLE = 2.0**53
 _TAIL_ROUNDING = 1e-10
+_GRID = 1024
 _NEWTON_ROUNDS = 6
 
 
@@ -62,7 +63,17 @@ class MarginLaw:
 
         `from_above` gives the chances of exceeding the count, which keeps tiny ones exact.
         """
-        return self._by_values(lambda law, given: _quantiles(law, given, from_above), chances)
+        along = self.distribution.along_index() if len(self) > _BATCH_ROWS else None
+        if np.ndim(chances) or along is None or not 0 < np.ptp(along[0]) < np.inf:
+            return self._by_values(lambda law, given: _quantiles(law, given, from_above), chances)
+        # A quantile rises with the index, so most rows lie between two that share theirs.
+        (index, law_at), low, high = along, along[0].min(), along[0].max()
+        known = type(self)(law_at(np.linspace(low, high, _GRID + 1))).ppf(chances, from_above)
+        cells = np.minimum((index - low) * (_GRID / (high - low)), _GRID - 1).astype(np.intp)
+        quantiles, open_ = known[cells], np.flatnonzero(known[cells] != known[cells + 1])
+        if len(open_):
+            quantiles[open_] = self.take(open_).ppf(np.full(len(open_), chances), from_above)
+        return quantiles
 
     def _by_rows(self, function: Callable[[Distribution], Floats]) -> Floats:
         if len(self) <= _BATCH_ROWS:

@@ -206,6 +206,8 @@ def _profile(result: Any, place: int, values: Floats) -> Floats:
         between = values[3:-2:4] if n_rows <= 10 * _EXACT_PROFILE_ROWS else [x[place] / 2]
         nodes = np.unique([values[0], *between, x[place], values[-1]])
         heights, apart = np.full(len(nodes), fit.objective), nodes != x[place]
+        if len(likelihood.pairs) == 1:
+            heights[nodes == 0], apart = fit.independent_llf, apart & (nodes != 0)
         heights[apart] = profile(
             likelihood, x, fit.objective, fit.held, place, nodes[apart], fit.constrain
         )

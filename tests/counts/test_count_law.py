@@ -157,3 +157,10 @@ def test_quantiles_match_scipy(mean, alpha):
     chances = np.r_[1e-9, np.random.default_rng(0).random(200), 1 - 1e-6]
     expected = stats.nbinom.ppf(chances, 1 / alpha, 1 / (1 + alpha * mean))
     assert_array_equal(margin.ppf(chances[:, None])[:, 0], expected)
+
+
+def test_one_quantile_of_many_rows_matches_scipy():
+    x = np.linspace(-2, 3, 20_000)
+    model = SarmanovCount(np.arange(len(x)) % 5, np.column_stack([x**0, x]), family="negbin")
+    quantiles = model._law([0, 1, 0.5], model._rows).margins[0].ppf(0.975)
+    assert_array_equal(quantiles, stats.nbinom.ppf(0.975, 2, 1 / (1 + 0.5 * np.exp(x))))
