@@ -113,7 +113,8 @@ def _measure_copula(likelihood: Likelihood, x: Floats) -> Dependence:
             tables = [margin.take(rows).table() for margin in margins]
             return np.array([correlation_bounds(tables[j], tables[k]) for j, k in chunk.pairs])
 
-        parts = [correlations(margins, omega)[:, None], in_batches(on_rows, len(chunk.sample))]
+        bounds = in_batches(on_rows, len(chunk.sample), _LEAST_TABLE_ROWS // 4)
+        parts = [correlations(margins, omega)[:, None], bounds]
         return np.concatenate(parts, axis=1) @ chunk.sample.weights
 
     sums = np.sum(_thinned(likelihood, x).map_chunks(on_chunk), axis=0)

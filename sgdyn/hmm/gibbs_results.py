@@ -182,7 +182,8 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
             }
             return [float(compute[name]()) for name in statistics]
 
-        with thread_map(-1, len(positions)) as mapper:
+        # Short chains would only make the threads wait for each other.
+        with thread_map(-1 if len(self._pooled) > 4000 else 1, len(positions)) as mapper:
             return pd.DataFrame(mapper(diagnose, positions), positions, statistics)
 
     def diagnostics(self, covariances: bool = True) -> pd.DataFrame:

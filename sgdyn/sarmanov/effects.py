@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -222,13 +222,33 @@ class _Place:
         jacobian = np.zeros((sum(map(len, changes)), len(params)))
         for position, own in enumerate(changes):
             jet = self._jet(params, position, {})
+            # A column that moves alike in all rows, as most do, needs only these averages.
+            averages = jet.gradient @ self.weights
+            bends = [self._average(self._rows, position, row) for row in jet.hessian if gradients]
             for change in own:
-                if isinstance(change, Slope):
-                    by_row, gradient = self._slope(params, position, jet, change, gradients)
-                else:
-                    by_row, gradient = self._jump(params, position, change)
-                jacobian[len(effects), self._model._blocks[position]] = gradient
-                effects.append(by_row if self._each else self.weights @ by_row)
+                gradient = jacobian[len(effects), self._model._blocks[position]]
+                if isinstance(change, Jump):
+                    by_row, gradient[:] = self._jump(params, position, change)
+                    effects.append(self._pool(by_row))
+                    continue
+                effect = np.zeros(len(self.weights) if self._each else ())
+                for predictor, place, move in self._moves(position, change):
+                    coefficient = params[self._model._blocks[position]][place]
+                    alike = len(move) == 1 and not self._each
+                    slope = (
+                        averages[predictor] * move[0]
+                        if alike
+                        else self._pool(jet.gradient[predictor] * move)
+                    )
+                    effect = effect + coefficient * slope
+                    if gradients:
+                        gradient[place] += slope
+                        gradient += coefficient * (
+                            bends[predictor] * move[0]
+                            if alike
+                            else self._average(self._rows, position, jet.hessian[predictor] * move)
+                        )
+                effects.append(effect)
         return np.array(effects), jacobian
 
     def _jet(self, params: Floats, position: int, columns: Columns) -> Jet:
@@ -244,26 +264,18 @@ class _Place:
         )
         return np.concatenate([slope @ rows.design(block.design) for block, slope in parts])
 
-    def _slope(
-        self, params: Floats, position: int, jet: Jet, change: Slope, gradients: bool
-    ) -> tuple[Floats, Floats | float]:
-        """Return each row's derivative, and perhaps the gradient of their average."""
+    def _pool(self, by_row: Floats) -> Floats:
+        return by_row if self._each else self.weights @ by_row
+
+    def _moves(self, position: int, change: Slope) -> Iterator[tuple[int, int, Floats]]:
+        """Yield each column that moves: its predictor, its coefficient's place, and its speed."""
         scale = self._reduce(change.values) if self._method.endswith("ex") else 1.0
         first = self._model._blocks[position].start
-        moves, direct = np.zeros(jet.gradient.shape), {}
         for predictor, block in enumerate(self._model._predictor_blocks(position)):
             for (design, column), derivative in change.derivatives.items():
                 if design == block.design:
-                    move = self._reduce(derivative) * scale
-                    moves[predictor] += params[block.params][column] * move
-                    direct[block.params.start - first + column] = jet.gradient[predictor] * move
-        effects = (jet.gradient * moves).sum(axis=0)
-        if not gradients:
-            return effects, 0.0
-        gradient = self._average(self._rows, position, np.einsum("abn,an->bn", jet.hessian, moves))
-        for parameter, by_row in direct.items():
-            gradient[parameter] += self.weights @ by_row
-        return effects, gradient
+                    place = block.params.start - first + column
+                    yield predictor, place, self._reduce(derivative) * scale
 
     def _jump(self, params: Floats, position: int, change: Jump) -> tuple[Floats, Floats]:
         """Return each row's discrete change, and the gradient of their average."""

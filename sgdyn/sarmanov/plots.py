@@ -30,7 +30,8 @@ _BLUE, _RED = "#0072B2", "#D55E00"
 # Expected frequencies come from this many of its rows, for one count or two.
 _MOST_ROWS = {1: 1000, 2: 2025}
 _SIMULATED_ROWS = 200_000
-_EXACT_PROFILE_ROWS = 2000
+_EXACT_PROFILE_ROWS = 2000  # for one pair
+_WAITING_TIME_COST = 10
 
 
 def _thinned(law: JointLaw, weights: Floats) -> tuple[JointLaw, Floats]:
@@ -199,11 +200,12 @@ def plot_residuals(self: Predictions, fig: Figure | None = None, rng: Seed = 0) 
 def _profile(result: Any, place: int, values: Floats) -> Floats:
     """Return the profile likelihood at increasing values of one parameter."""
     likelihood, fit = result._likelihood(), result._fit
-    x, n_rows = result.model._working(fit.params), len(likelihood.sample)
+    x, work = result.model._working(fit.params), len(likelihood.sample) * len(likelihood.pairs)
+    work *= _WAITING_TIME_COST if result.model.kernel == "waiting_time" else 1
     with single_threaded_blas():
-        if n_rows <= _EXACT_PROFILE_ROWS:
+        if work <= _EXACT_PROFILE_ROWS:
             return profile(likelihood, x, None, fit.held, place, values, fit.constrain)
-        between = values[3:-2:4] if n_rows <= 10 * _EXACT_PROFILE_ROWS else [x[place] / 2]
+        between = values[3:-2:4] if work <= 4 * _EXACT_PROFILE_ROWS else [x[place] / 2]
         nodes = np.unique([values[0], *between, x[place], values[-1]])
         heights, apart = np.full(len(nodes), fit.objective), nodes != x[place]
         if len(likelihood.pairs) == 1:
@@ -228,7 +230,7 @@ def plot_dependence(
 ) -> Figure:
     """Plot the profile likelihood of one pair's dependence, with the bounds on it.
 
-    All other parameters are refitted at each value. Beyond 2,000 distinct rows that is done at a
+    All other parameters are refitted at each value. In a large model that is done at a
     few values, and a spline joins them.
 
     Parameters
