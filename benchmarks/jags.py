@@ -1,6 +1,6 @@
 """Effective draws a second, beside JAGS on the same model, prior and panel.
 
-    python benchmarks/jags.py [--seed 0] [--draws 2000]
+    python benchmarks/jags.py [--seed 0] [--draws 1000]
 
 Needs the `jags` program. Both samplers run two chains at once from the maximum-likelihood fit. The
 figure is the least bulk effective sample size among the means and transition probabilities, over
@@ -20,7 +20,6 @@ from panels import simulate
 import sgdyn
 
 CHAINS, BURN = 2, 200
-PANELS = {"separated groups": 1.0, "overlapping groups": 0.5}
 MODEL = """
 model {
   for (i in 1:N) {
@@ -100,19 +99,17 @@ def rate(sampler, *arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--draws", type=int, default=2000)
+    parser.add_argument("--draws", type=int, default=1000)
     options = parser.parse_args()
-    for name, spread in PANELS.items():
-        panel = simulate(np.random.default_rng(options.seed), 63, 12, 8, 3, spread=spread).panel
-        fit = sgdyn.StrategicGroupHMM(panel, 3).fit()
-        ours, mine = rate(run_sgdyn, fit, options.draws)
-        with tempfile.TemporaryDirectory() as folder:
-            theirs, other = rate(run_jags, panel, fit, options.draws, Path(folder))
-        gap = np.abs(mine.mean((0, 1)) - other.mean((0, 1))) / mine.std((0, 1))
-        print(
-            f"{name}: sgdyn {ours:,.0f}, JAGS {theirs:.1f} effective draws a second, "
-            f"{ours / theirs:,.0f}x; the posterior means differ by at most {gap.max():.2f} sd"
-        )
+    # JAGS does not relabel its draws, so the groups are far enough apart to keep their labels.
+    panel = simulate(np.random.default_rng(options.seed), 63, 12, 8, 3).panel
+    fit = sgdyn.StrategicGroupHMM(panel, 3).fit()
+    ours, mine = rate(run_sgdyn, fit, options.draws)
+    with tempfile.TemporaryDirectory() as folder:
+        theirs, other = rate(run_jags, panel, fit, options.draws, Path(folder))
+    gap = np.abs(mine.mean((0, 1)) - other.mean((0, 1))) / mine.std((0, 1))
+    print(f"Effective draws a second: sgdyn {ours:,.0f}, JAGS {theirs:.1f}, {ours / theirs:,.0f}x")
+    print(f"The posterior means differ by at most {gap.max():.2f} standard deviations.")
 
 
 if __name__ == "__main__":

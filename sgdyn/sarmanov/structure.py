@@ -11,13 +11,15 @@ from sgdyn._base.model import Model
 from sgdyn._base.types import Floats
 from sgdyn.counts.bracket import consecutive_slices, count_pairs, pair_matrix
 from sgdyn.counts.choice import COPULA, KERNELS, joint_law
-from sgdyn.counts.distribution import Distribution
+from sgdyn.counts.distribution import Distribution, in_batches
 from sgdyn.counts.jets import Jet
 from sgdyn.counts.law import JointLaw
 from sgdyn.counts.specification import FAMILIES, Specification
 from sgdyn.sarmanov.inputs import per_count
 from sgdyn.sarmanov.layout import Layout
 from sgdyn.sarmanov.rows import PredictorBlock, Rows
+
+_BATCH_ROWS = 2**15
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,14 @@ class Structure(Model):
     @np.errstate(all="ignore")
     def _mean_jet(self, params: Any, rows: Rows, position: int) -> Jet:
         """Return one count's exact mean, with derivatives in its `_predictor_blocks`."""
-        return self._distribution(self._check_params(params), rows, position, True).mean()
+        params = self._check_params(params)
+
+        def on_rows(part: slice) -> Floats:
+            some = rows if len(rows) <= _BATCH_ROWS else rows.take(part)
+            return self._distribution(params, some, position, True).mean().data
+
+        width = len(self._specifications[position].roles)
+        return Jet(in_batches(on_rows, len(rows), _BATCH_ROWS), width)
 
     def _is_unbounded(self, params: Floats, position: int) -> bool:
         """Tell whether a count's dispersion is so near 0 that some rows have no finite mean."""
