@@ -190,7 +190,7 @@ def _dependence_notes(result: "SarmanovResults") -> Iterator[str]:
         )
     if sparse := ", ".join(result._sparse_names):
         yield (
-            f"The counts of {sparse} are positive together in fewer than {FEW_TOGETHER} rows. "
+            f"The counts behind {sparse} are positive together in fewer than {FEW_TOGETHER} rows. "
             + "The one-step estimate and the standard error allow for two such rows more. "
             * (result.model.kernel != COPULA)
             + "Tests of independence are only rough."
