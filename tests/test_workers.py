@@ -75,8 +75,12 @@ def test_processes_give_the_result_of_one_thread(call):
     ],
 )
 def test_a_long_run_shows_progress_and_ends_at_an_interrupt(call):
-    script = f"import runpy; globals().update(runpy.run_path({__file__!r})); {call}"
-    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as process:
+    # A test run in the background inherits a signal that is ignored.
+    script = (
+        "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        f"globals().update(runpy.run_path({__file__!r})); {call}"
+    )
+    with subprocess.Popen([sys.executable, "-Pc", script], stderr=subprocess.PIPE) as process:
         while process.stderr.read(1) not in (b"%", b""):
             pass
         process.send_signal(signal.SIGINT)
