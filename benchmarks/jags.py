@@ -1,6 +1,6 @@
 """Effective draws a second, beside JAGS on the same model, prior and panel.
 
-    python benchmarks/jags.py [--seed 0] [--draws 1000]
+    python benchmarks/jags.py [--seed 0] [--draws 1000] [--spread 1]
 
 Needs the `jags` program. Both samplers run two chains at once from the maximum-likelihood fit. The
 figure is the least bulk effective sample size among the means and transition probabilities, over
@@ -16,6 +16,8 @@ from pathlib import Path
 import numpy as np
 from arviz_stats.base import array_stats
 from panels import simulate
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
 
 import sgdyn
 
@@ -78,14 +80,23 @@ def run_jags(panel, fit, draws, folder):
     for run in runs:
         run.wait()
     outputs = [np.loadtxt(folder / f"out{chain}chain1.txt")[:, 1] for chain in range(CHAINS)]
-    return np.reshape(outputs, (CHAINS, -1, draws)).mT
+    return relabel(np.reshape(outputs, (CHAINS, -1, draws)).mT, fit.means.to_numpy())
+
+
+def relabel(draws, means):
+    """Give each draw's groups the labels of the nearest `means`."""
+    for draw in (each for chain in draws for each in chain):
+        own, matrix = (part.reshape(-1, len(means)) for part in np.split(draw, [means.size]))
+        order = linear_sum_assignment(cdist(means, own.T, "sqeuclidean"))[1]
+        draw[:] = np.r_[own[:, order].ravel(), matrix[np.ix_(order, order)].ravel()]
+    return draws
 
 
 def run_sgdyn(fit, draws):
     prior = sgdyn.GroupPrior(standardize=False)
     found = fit.model.fit_gibbs(draws, BURN, CHAINS, prior=prior, start_params=fit.params).draws
     parts = [found[name].mT.reshape(CHAINS, draws, -1) for name in ("means", "transition")]
-    return np.concatenate(parts, axis=2)
+    return relabel(np.concatenate(parts, axis=2), fit.means.to_numpy())
 
 
 def rate(sampler, *arguments):
@@ -100,15 +111,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--draws", type=int, default=1000)
+    parser.add_argument("--spread", type=float, default=1, help="of the groups' means")
     options = parser.parse_args()
-    # JAGS does not relabel its draws, so the groups are far enough apart to keep their labels.
-    panel = simulate(np.random.default_rng(options.seed), 63, 12, 8, 3).panel
+    rng = np.random.default_rng(options.seed)
+    panel = simulate(rng, 63, 12, 8, 3, spread=options.spread).panel
     fit = sgdyn.StrategicGroupHMM(panel, 3).fit()
     ours, mine = rate(run_sgdyn, fit, options.draws)
     with tempfile.TemporaryDirectory() as folder:
         theirs, other = rate(run_jags, panel, fit, options.draws, Path(folder))
     gap = np.abs(mine.mean((0, 1)) - other.mean((0, 1))) / mine.std((0, 1))
     print(f"Effective draws a second: sgdyn {ours:,.0f}, JAGS {theirs:.1f}, {ours / theirs:,.0f}x")
+    widest = mine.std((0, 1)).max(), other.std((0, 1)).max()
+    print(
+        "The widest posterior has a deviation of {:.2f} in sgdyn, {:.2f} in JAGS.".format(*widest)
+    )
     print(f"The posterior means differ by at most {gap.max():.2f} standard deviations.")
 
 
