@@ -132,7 +132,7 @@ def _thinned(likelihood: Likelihood, x: Floats) -> Likelihood:
 
 def representative_rows(likelihood: Likelihood, x: Floats, n_cells: int, least: int) -> Likelihood:
     """Return the model on rows spread by their means, whose tables have about `n_cells` in all."""
-    likelihood = replace(likelihood, sample=likelihood.sample.without_counts()[0])
+    likelihood = replace(likelihood, sample=likelihood.sample.patterns()[0])
     if len(likelihood.sample) <= least:
         return likelihood
     means = np.hstack(

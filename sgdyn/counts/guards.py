@@ -10,7 +10,7 @@ from sgdyn._base.types import Floats, Integers
 from sgdyn.counts.bracket import Corners
 from sgdyn.counts.likelihood import Likelihood, spread_points
 
-_CANDIDATE_ROWS = 256
+_CANDIDATES = 1024  # for each sign of the dependence
 _WATCHED = 4  # at the present point and again ahead of it; two more for each pair
 
 
@@ -31,8 +31,7 @@ class Guards:
     """
 
     def __init__(self, likelihood: Likelihood, x: Floats, constrain: bool) -> None:
-        positions = np.arange(len(likelihood.sample))[likelihood.sample.without_counts()[1]]
-        self.rows = np.unique(positions, return_index=True)[1]
+        self.rows = np.unique(likelihood.sample.patterns()[1], return_index=True)[1]
         self._likelihood, self._x = likelihood, x
         self._candidates: Integers = np.empty(0, np.intp)
         if constrain and likelihood.kernel:
@@ -44,16 +43,19 @@ class Guards:
         )
         self.size = min(len(self._candidates), 2 * (_WATCHED + 2 * len(likelihood.pairs)))
 
+    def _extremes(self, rows: Integers, x: Floats) -> list[Floats]:
+        chunk = self._likelihood.on_rows(rows)
+        return [own.extremes() for own in chunk.mixing(chunk.margins(x, derivatives=False))]
+
     def _tightest_corners(self) -> Integers:
         """Return the constraints that are nearest to failing, under either sign of dependence."""
         likelihood, x = self._likelihood, self._x
         n_corners, found = 2 ** len(likelihood.specifications), []
         for rows in np.array_split(self.rows, -(-len(self.rows) // likelihood.most_chunk_rows)):
-            chunk = likelihood.on_rows(rows)
-            ends = [own.extremes() for own in chunk.mixing(chunk.margins(x, derivatives=False))]
+            ends = self._extremes(rows, x)
             for sign in (1, -1):
                 corners = Corners(ends, sign * x[likelihood.blocks[-1]]).values.T.ravel()
-                lowest = np.argsort(corners)[: 4 * _CANDIDATE_ROWS]
+                lowest = np.argsort(corners)[:_CANDIDATES]
                 labels = rows[lowest // n_corners] * n_corners + lowest % n_corners
                 found.append(np.array([np.full(len(lowest), sign), corners[lowest], labels]))
         signs, values, labels = np.hstack(found)
@@ -61,7 +63,7 @@ class Guards:
             labels[signs == sign][np.unique(values[signs == sign], return_index=True)[1]]
             for sign in (1, -1)
         ]
-        return np.unique(np.hstack([own[: 4 * _CANDIDATE_ROWS] for own in kept])).astype(np.intp)
+        return np.unique(np.hstack([own[:_CANDIDATES] for own in kept])).astype(np.intp)
 
     def watch(self, points: Floats, ahead: Floats) -> Integers:
         """Return, for each point, the constraints that look tightest there and where it heads."""
@@ -93,9 +95,8 @@ class Guards:
         for rows in np.array_split(self.rows, -(-len(self.rows) // most)):
             for start in range(0, len(points), most // len(rows)):
                 part = slice(start, start + most // len(rows))
-                chunk = likelihood.on_rows(np.tile(rows, len(points[part])))
                 x = spread_points(points[part], len(rows))
-                ends = [own.extremes() for own in chunk.mixing(chunk.margins(x, derivatives=False))]
+                ends = self._extremes(np.tile(rows, len(points[part])), x)
                 values = Corners(ends, x[likelihood.blocks[-1]]).values.min(axis=0)
                 lowest[part] = np.minimum(lowest[part], values.reshape(-1, len(rows)).min(axis=1))
         return -lowest

@@ -73,9 +73,10 @@ class Sample:
             return self, slice(None)
         return self.take(kept, np.bincount(positions, self.weights).astype(float)), positions
 
-    def without_counts(self) -> tuple[Self, Integers | slice]:
-        """Return what `collapse` makes of the regressors alone."""
-        return replace(self, counts=np.zeros_like(self.counts)).collapse()
+    def patterns(self) -> tuple[Self, Integers]:
+        """Merge rows with equal regressors, whatever their counts. Also return where each went."""
+        merged, positions = replace(self, counts=np.zeros_like(self.counts)).collapse()
+        return merged, np.arange(len(self))[positions]
 
     def _distinct_arrays(self) -> dict[int, Floats]:
         return {id(array): array for own in self.regressors for array in own.values()}

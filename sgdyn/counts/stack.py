@@ -123,8 +123,7 @@ class Reweighting:
         self, sample: Sample, clusters: csr_array | None, size: int, replacement: bool
     ) -> None:
         # Neighbours with the same regressors share their sums.
-        patterns = np.arange(len(sample))[sample.without_counts()[1]]
-        self._rows = np.argsort(patterns, kind="stable")
+        self._rows = np.argsort(sample.patterns()[1], kind="stable")
         self._counts = sample.counts[:, self._rows]
         self._clusters = None if clusters is None else clusters[:, self._rows]
         units = sample.weights[self._rows] if clusters is None else np.ones(clusters.shape[0])
@@ -156,8 +155,8 @@ class Simulation:
     """
 
     def __init__(self, sample: Sample, law: JointLaw) -> None:
-        merged, positions = sample.without_counts()
-        self._patterns = np.unique(np.arange(len(sample))[positions], return_index=True)[1]
+        merged, positions = sample.patterns()
+        self._patterns = np.unique(positions, return_index=True)[1]
         self._times, self._law = merged.weights.astype(np.int64), law.take(self._patterns)
         self._table: Floats | None = None
         self.n_rows = int(self._times.sum())
