@@ -1,12 +1,13 @@
 """Guards on the columns that a formula turns into dummies."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import pandas as pd
 
 from sgdyn._base.checks import first_text, how_to_read, refuse_respellings, show
 from sgdyn._base.formula_engine import unwrap
+from sgdyn._base.wording import list_names
 
 _CURRENCY = "(?:[$€£¥₹]|usd|eur|gbp|chf)?"
 # Digits with the signs, separators and units that keep pandas from reading a number.
@@ -63,11 +64,16 @@ def refuse_numbers_as_text(column: pd.Series) -> None:
 def refuse_new_levels(values: Mapping[str, Any], known: Mapping[str, list[Any]]) -> None:
     """Refuse a level that the sample lacked, which formulaic would code as the baseline."""
     for factor in filter(known.__contains__, values):
-        if new := set(levels(values[factor], is_categorical=True)).difference(known[factor]):
-            raise ValueError(
-                f"The new data hold categories that {show(factor)} was not fitted on: "
-                f"{', '.join(sorted(map(show, new))[:8])}."
-            )
+        refuse_unfitted(factor, levels(values[factor], is_categorical=True), known[factor])
+
+
+def refuse_unfitted(name: Hashable, found: Collection[Any], fitted: Collection[Any]) -> None:
+    """Refuse the levels of a variable in new data that are not among those of the fit."""
+    if new := set(found).difference(fitted):
+        raise ValueError(
+            f"The new data hold categories that {show(name)} was not fitted on: "
+            f"{list_names(sorted(map(show, new)))}."
+        )
 
 
 def levels(values: Any, is_categorical: bool = False) -> Collection[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 from unicodedata import normalize
 
 import numpy as np
@@ -10,6 +10,8 @@ import pandas as pd
 from pandas.api.types import infer_dtype, is_float_dtype
 
 from sgdyn._base.types import Flags, Floats
+
+Data = TypeVar("Data")
 
 _NUMERIC_KINDS = {"floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"}
 # Control characters, the soft hyphen, the zero-width space and the byte-order mark.
@@ -38,6 +40,20 @@ def require_integer(name: str, value: Any, low: int, high: int | None = None) ->
         span = f"of at least {low:,}" if high is None else f"from {low:,} to {high:,}"
         raise ValueError(f"{name} must be a whole number {span}; got {show(value)}.")
     return int(value)
+
+
+def require_flag(name: str, value: Any) -> bool:
+    """Return an option as a bool, refusing all but True and False."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)
+
+
+def require_data(data: Data | None) -> Data:
+    """Return a model's rows, refusing a question that needs them once they are gone."""
+    if data is None:
+        raise ValueError("This needs the data, which remove_data has dropped.")
+    return data
 
 
 def require_alpha(alpha: float) -> None:

@@ -5,7 +5,7 @@ The text is parsed as arithmetic and never run. formulaic's reader takes neither
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from itertools import pairwise
 
@@ -15,6 +15,7 @@ from sgdyn._base.types import Floats
 
 # A name with any arguments, levels and interactions, as in a_C(team)[T.Man United]:x
 _NAME = re.compile(r"(?<![\w.])[^\W\d](?:[\w.:]|\([^()]*\)|\[[^\]]*\])*")
+_MOST_SPELT = 6  # terms of an equation that labels a table's row, on about three lines
 
 
 def read_linear(text: str, names: Sequence[str]) -> tuple[Floats, Floats]:
@@ -31,11 +32,25 @@ def read_linear(text: str, names: Sequence[str]) -> tuple[Floats, Floats]:
         sides = re.split("==?", equation)
         try:
             trees = [ast.parse(f"({side})", mode="eval").body for side in sides]
-            forms = [_linear_form(tree, places) for tree in trees]
+            forms = [linear_form(tree, places) for tree in trees]
         except (RecursionError, OverflowError, ValueError) as error:
             raise SyntaxError(text) from error
         rows += [left - right for left, right in pairwise(forms)] or forms
     return np.array(rows)[:, :-1], 0 - np.array(rows)[:, -1]
+
+
+def spell_linear(row: Floats, value: float, names: Sequence[str]) -> str:
+    """Write one row of R @ values = q as an equation, such as "a - 2 * b = -1"."""
+    places = np.flatnonzero(row)
+    terms = [
+        f"{'-' if row[place] < 0 else '+'} "
+        + f"{abs(row[place]):g} * " * bool(abs(row[place]) != 1)
+        + names[place]
+        for place in places[:_MOST_SPELT]
+    ]
+    terms += [f"+ {len(places) - _MOST_SPELT:,} more"] * (len(places) > _MOST_SPELT)
+    left = re.sub("^- ", "-", " ".join(terms).removeprefix("+ "))
+    return f"{left or 0} = {value + 0.0:g}"
 
 
 def unknown_name(text: str, names: Sequence[str]) -> str:
@@ -48,20 +63,24 @@ def unknown_name(text: str, names: Sequence[str]) -> str:
     return f"There is no {found[0]!r}" + (f"; the closest is {closest}." if closest else ".")
 
 
-def _linear_form(node: ast.expr, places: dict[str, int]) -> Floats:
-    """Return an expression's coefficient on each name, and then its constant."""
-    form = np.zeros(len(places) + 1)
+def linear_form(node: ast.expr, places: Mapping[str, int], kind: type = float) -> np.ndarray:
+    """Return an expression's coefficient on each name, and then its constant.
+
+    They are numbers of some `kind`, such as exact fractions. Raises `SyntaxError` unless the
+    expression is linear in the names.
+    """
+    form = np.full(len(places) + 1, kind(0))
     match node:
         case ast.Name(name) if name in places:
-            form[places[name]] = 1
+            form[places[name]] = kind(1)
             return form
         case ast.Constant(int(number) | float(number)):
-            form[-1] = number
+            form[-1] = kind(str(number))
             return form
         case ast.UnaryOp(ast.UAdd() | ast.USub() as sign, operand):
-            return _linear_form(operand, places) * (-1 if isinstance(sign, ast.USub) else 1)
+            return linear_form(operand, places, kind) * (-1 if isinstance(sign, ast.USub) else 1)
         case ast.BinOp(first, operator, second):
-            left, right = _linear_form(first, places), _linear_form(second, places)
+            left, right = linear_form(first, places, kind), linear_form(second, places, kind)
             match operator:
                 case ast.Add():
                     return left + right

@@ -12,9 +12,11 @@ from statsmodels.stats.contrast import ContrastResults
 
 from sgdyn._base import saving
 from sgdyn._base.checks import require_alpha
-from sgdyn._base.linear_text import read_linear, unknown_name
+from sgdyn._base.formula_engine import linear_constraints
+from sgdyn._base.linear_text import read_linear, spell_linear, unknown_name
 from sgdyn._base.model import unsupported
 from sgdyn._base.summary import Summary
+from sgdyn._base.t_test import TTest
 from sgdyn._base.tables.columns import FitColumns, PlugIn
 from sgdyn._base.types import Floats
 from sgdyn._base.wald_test import WaldTest
@@ -109,7 +111,16 @@ class Results(GenericLikelihoodModelResults):
 
     def t_test(self, r_matrix: Any, *args: Any, **kwargs: Any) -> ContrastResults:
         """Test linear hypotheses one by one, as in statsmodels, under any printed name."""
-        return self._on_arrays().t_test(self._restrictions(r_matrix), *args, **kwargs)
+        test = self._on_arrays().t_test(self._restrictions(r_matrix), *args, **kwargs)
+        return self._labelled(test, r_matrix)
+
+    def _labelled(self, test: ContrastResults, hypotheses: Any) -> TTest:
+        """Name each row of a t test after its hypothesis."""
+        names, given = list(self.params.index), self._restrictions(hypotheses)
+        if isinstance(given, tuple):  # R and q, where q may be a column or one number for all
+            given = given[0], np.resize(given[1], np.size(test.effect))
+        rows = zip(*linear_constraints(given, names), strict=True)
+        return TTest(test, [spell_linear(row, value, names) for row, value in rows])
 
     def wald_test(self, r_matrix: Any, *args: Any, **kwargs: Any) -> ContrastResults:
         """Test linear hypotheses jointly, as in statsmodels, under any printed name."""

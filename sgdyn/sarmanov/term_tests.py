@@ -19,7 +19,7 @@ from sgdyn.sarmanov.data.count_spec import CountSpec
 from sgdyn.sarmanov.inference.fit_record import FitRecord
 from sgdyn.sarmanov.predict.laws import all_predictors
 
-WaldTest = Callable[[Floats], ContrastResults]  # tests that a matrix times the parameters is 0
+ZeroTest = Callable[[Floats], ContrastResults]  # tests that a matrix times the parameters is 0
 _ROUNDING = 1e-9  # a hypothesis of unit length with no more than this left is already imposed
 _NO_VARIANCE = 1e-6  # a relative standard error below this is the fit's tolerance, and no error
 
@@ -50,7 +50,7 @@ class TermTests(PrintsSummary, WaldTestResults):
 def term_tests(
     spec: CountSpec,
     record: FitRecord,
-    wald_test: WaldTest,
+    wald_test: ZeroTest,
     skip_single: bool,
     extra: Sequence[tuple[str, Floats]],
     combine_terms: str | Sequence[str],
@@ -78,7 +78,7 @@ def term_tests(
 
 
 def slopes_pvalue(
-    spec: CountSpec, record: FitRecord, wald_test: WaldTest, rows: Callable[[], Rows]
+    spec: CountSpec, record: FitRecord, wald_test: ZeroTest, rows: Callable[[], Rows]
 ) -> float:
     """Test that every predictor is the same in all rows."""
     picks, parts = np.eye(len(record.params)), []
@@ -115,7 +115,7 @@ def _terms(spec: CountSpec) -> Iterator[tuple[str, str, list[int]]]:
         yield from ((prefix + name, name, found) for name, found in places.items())
 
 
-def _test(record: FitRecord, wald_test: WaldTest, matrix: Floats) -> tuple[float, float, int]:
+def _test(record: FitRecord, wald_test: ZeroTest, matrix: Floats) -> tuple[float, float, int]:
     """Test as much of a hypothesis as the held parameters and the constraints leave open."""
     matrix = matrix[~matrix[:, record.held].any(axis=1)]
     if len(matrix):

@@ -1,8 +1,9 @@
 """The reader of linear hypotheses."""
 
+import numpy as np
 import pytest
 
-from sgdyn._base.linear_text import read_linear
+from sgdyn._base.linear_text import read_linear, spell_linear
 
 NAMES = ["a", "C(g)[T.x, y]", "a:b"]
 
@@ -25,3 +26,13 @@ def test_equations_are_read(text, rows):
 def test_anything_else_is_refused(text):
     with pytest.raises(SyntaxError):
         read_linear(text, NAMES)
+
+
+@pytest.mark.parametrize("text", ["a = -1", "-a + 2.5 * C(g)[T.x, y] - a:b = 0", "0 = 3"])
+def test_an_equation_is_spelt_as_it_is_read(text):
+    (row,), (value,) = read_linear(text, NAMES)
+    assert spell_linear(row, value, NAMES) == text
+
+
+def test_a_long_equation_is_cut_short():
+    assert spell_linear(np.ones(9), 0, list("abcdefghi")) == "a + b + c + d + e + f + 3 more = 0"

@@ -184,6 +184,20 @@ def test_tests_print_as_tables(counts, groups):
         assert test.summary().table("tests").pvalue.iloc[0] == test.pvalue
 
 
+def test_t_tests_name_their_hypotheses(groups):
+    first, second = groups.params.index[:2]
+    labels = [f"{first} - {second} = 0", f"2 * {second} = 1"]
+    matrix = np.eye(2, len(groups.params)) * [[1], [2]] - np.eye(2, len(groups.params), 1) * [
+        [1],
+        [0],
+    ]
+    for hypotheses in f"{first} = {second}, 2*{second} = 1", (matrix, [0, 1]):
+        test = groups.t_test(hypotheses, use_t=False)
+        assert list(test.summary_frame().index) == labels
+        assert "c0" not in str(test) + test._repr_html_()
+        assert_allclose(test.summary().frame[["lower", "upper"]], test.conf_int())
+
+
 def test_summary_col_has_short_headings(counts, groups):
     headings = summary_col([counts, groups]).tables[0].columns
     assert [text.strip() for text in headings] == ["a, b", "3 variables"]

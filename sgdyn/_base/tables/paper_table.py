@@ -117,8 +117,8 @@ class PaperTable(PrintsSummary):
             With False, the headings, labels, caption and notes that you wrote are taken as LaTeX,
             such as ``$\beta$``. Names from the data are always escaped.
         """
-        own = [] if escape else sorted(filter(None, self._written), key=len, reverse=True)
-        written = re.compile(f"({'|'.join(map(re.escape, own)) or '(?!)'})")
+        verbatim = [] if escape else sorted(filter(None, self._written), key=len, reverse=True)
+        written = re.compile(f"({'|'.join(map(re.escape, verbatim)) or '(?!)'})")
 
         def spell(text: str) -> str:
             lines = []
@@ -129,7 +129,7 @@ class PaperTable(PrintsSummary):
             return "\n".join(lines)
 
         def cell(text: str, count: int) -> str:
-            lines = [x if x in own else latex_cell(x) for x in text.split("\n")]
+            lines = [x if x in verbatim else latex_cell(x) for x in text.split("\n")]
             lines[0] = re.sub(r"(?<=\d)(\{\*\})+$", r"$^{\g<0>}$", lines[0])
             if count == 1:
                 return "\n".join(lines)

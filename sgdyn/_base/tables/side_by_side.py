@@ -26,7 +26,7 @@ _BENEATH = {
     "interval": (["lower", "upper"], "{level} intervals in brackets"),
     "std_dev": (["std_dev"], "standard deviations within groups in parentheses"),
 }
-_STARS = (0.1, 0.05, 0.01)
+_STARS = (0.1, 0.05, 0.01)  # the levels that economics journals mark
 _ONLY_IF_ASKED = ("AIC", "BIC")
 _SIZES = {
     "Observations": 1,
@@ -311,8 +311,8 @@ def _parameter_rows(fits: list[FitColumns], terms: TermFilter, style: _Style) ->
     def kept(frames: list[pd.DataFrame]) -> list[Any]:
         return [key for key in _keys(frames) if not terms.drops(*_names(key))]
 
-    own = [column.parameters for fit in fits for column in fit.columns]
-    yield from style.rows(own, kept(own))
+    parameters = [column.parameters for fit in fits for column in fit.columns]
+    yield from style.rows(parameters, kept(parameters))
     joint = [fit.joint for fit in fits]
     keys = sorted(kept(joint), key=lambda key: "rho" in _names(key))
     yield from (_spread_row(row, fits) for row in style.rows(joint, keys))

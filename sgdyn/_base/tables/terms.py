@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from sgdyn._base.checks import show
+from sgdyn._base.wording import list_names
 
 # A term with more columns than this, such as a year's twelve months, is folded into one line.
 MOST_DUMMIES = 10
+_MOST_LISTED = 20  # terms in an error, which is enough for nearly every model's
 _LEVEL = re.compile(r"(?<=.)\[(?:[TSDH]\.)?(.*)\]$")
 _WRAPPED = re.compile(r"""C\((.*?)(?:, .*)?\)|I\((.*)\)|Q\(['"](.*)['"]\)|`([^`]*)`""")
 # A name in backticks or in Q(), or a word that is no function, module, keyword or quoted text
@@ -97,8 +99,8 @@ class TermFilter:
                 if not isinstance(pattern, str | re.Pattern):
                     raise TypeError(f"{option} takes names of terms; got {show(pattern)}.")
                 if not _matches(pattern, known):
-                    terms = list(dict.fromkeys(map(term_of, names)))
-                    listed = ", ".join(map(show, terms[:20])) + ", ..." * (len(terms) > 20)
+                    terms = dict.fromkeys(map(term_of, names))
+                    listed = list_names(map(show, terms), _MOST_LISTED)
                     raise ValueError(
                         f"{option}={show(pattern)} matches no term. The terms are {listed}."
                     )

@@ -6,13 +6,13 @@ import numpy as np
 
 from sgdyn._base.checks import show
 from sgdyn._base.types import Flags, Floats
+from sgdyn._base.wording import list_names
 from sgdyn.counts.fit.estimate import Estimate
 from sgdyn.counts.fit.margins import NoOptimum
 from sgdyn.counts.fit.separation import Separation, Unseen
 from sgdyn.sarmanov.data.count_data import CountData
 from sgdyn.sarmanov.data.count_spec import CountSpec
 
-_MOST_NAMES = 8  # about two lines of a note
 # A coefficient takes part in a flat direction if it moves some row by this share of the most that
 # any does. Less is the rounding of that direction.
 _INVOLVED = 1e-4
@@ -77,12 +77,6 @@ def capped_intercepts(spec: CountSpec, data: CountData, fit: Estimate) -> list[i
             involved = np.abs(constant * design).max(axis=0) > _INVOLVED
             places += (mean.params.start + np.flatnonzero(involved)).tolist()
     return places
-
-
-def list_names(names: list[str]) -> str:
-    """Join a few names, and count the rest."""
-    rest = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + f" and {rest:,} more" * (rest > 0)
 
 
 def explain(spec: CountSpec, data: CountData, failure: NoOptimum) -> str:

@@ -17,6 +17,7 @@ from sgdyn._base.tables.columns import (
     without_test,
 )
 from sgdyn._base.tables.estimates import estimates_frame
+from sgdyn._base.wording import counted
 from sgdyn.counts.joint.law import COPULA
 from sgdyn.sarmanov.report.count_findings import Findings
 from sgdyn.sarmanov.report.count_summary import coefficient_frame, count_frame, roles
@@ -61,8 +62,8 @@ def count_columns(
         if found.count_loglikes is not None and len(spec.count_names) > 1:
             facts["Log-likelihood"] = float(found.count_loglikes[position])
         if spec.layout.absorbed:
-            own = spec.layout.absorbed.counts[position]
-            facts["Observations left out"] = int(own.n_empty_rows + own.n_separated)
+            absorbed = spec.layout.absorbed.counts[position]
+            facts["Observations left out"] = int(absorbed.n_empty_rows + absorbed.n_separated)
         # Beside absorbed effects the constant only centres them.
         slopes = frame[is_slope].drop(index=["Intercept"] if absorbed else [], errors="ignore")
         of_counts.append(Column(name, slopes, without_test(frame[~is_slope]), facts, absorbed))
@@ -175,7 +176,7 @@ def _remarks(found: Findings) -> Iterator[str]:
     if spec.weighted:
         yield "Observations are weighted."
     if n_constraints := len(fit.params) - fit.n_free:
-        yield f"The parameters meet {n_constraints:,} linear constraint{'s' * (n_constraints > 1)}."
+        yield f"The parameters meet {counted(n_constraints, 'linear constraint')}."
     if not fit.converged:
         yield "The fit did not converge."
     if fit.at_boundary:

@@ -12,13 +12,13 @@ from sgdyn._base.tables.columns import exponentiated
 from sgdyn._base.tables.estimates import estimates_frame, estimates_table
 from sgdyn._base.tables.terms import TermFilter
 from sgdyn._base.types import Flags, Floats
+from sgdyn._base.wording import counted, list_names
 from sgdyn.counts.families.equation import Equation
 from sgdyn.counts.fit.choice import NARROWEST_RANGE
 from sgdyn.counts.fit.inference import FEW_TOGETHER
 from sgdyn.counts.joint.law import COPULA
 from sgdyn.counts.likelihood.copula import LARGEST_CORRELATION
 from sgdyn.sarmanov.data.count_spec import CountSpec
-from sgdyn.sarmanov.inference.infinite_limits import list_names
 from sgdyn.sarmanov.report.absorbed_report import describe_absorbed
 from sgdyn.sarmanov.report.count_findings import Findings
 
@@ -354,7 +354,7 @@ def _limit_notes(found: Findings) -> Iterator[str]:
     for limit in found.fit.limits:
         words = _limit_words(spec.equations[limit.position], limit.role)
         facts = " and ".join(
-            f"{fact} in {n_rows:,} row{'s' * (n_rows > 1)}"
+            f"{fact} in {counted(n_rows, 'row')}"
             for fact, n_rows in zip(words, (limit.n_low, limit.n_high), strict=True)
             if n_rows
         )
