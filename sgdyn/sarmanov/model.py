@@ -278,10 +278,11 @@ class SarmanovCount(Model, results=(SarmanovResults, SarmanovBootstrap)):
             Keep every probability non-negative in every row. False reproduces published fits that
             do not; the result then counts the `invalid_rows`. It needs kernel="laplace".
         cov_type : {"robust", "nonrobust", "HC0", "HC1", "cluster"}, default "robust"
-            "robust" is the sandwich with each row's residual corrected for its leverage.
+            "robust" is the sandwich with each row's or cluster's residuals corrected for its
+            leverage, and "cluster" the uncorrected one of statsmodels and fixest.
             "nonrobust" trusts the model, but for the pairs of a copula of three or more counts.
         cov_kwds : dict, optional
-            For "cluster", ``{"groups": ...}``: a column's name, a Series or one label a row.
+            ``{"groups": ...}`` clusters the errors, on a column, a Series or one label a row.
             A list of two, as ``["firm", "year"]``, clusters two ways. Tests and intervals then use
             Student's t, with one degree of freedom less than the (fewer) clusters.
         maxiter : int, default 200

@@ -9,12 +9,9 @@ from sgdyn._native import level_kernels
 from sgdyn.counts.absorbed.panel import PanelFit
 from sgdyn.counts.absorbed.residuals import Residuals
 from sgdyn.counts.absorbed.spread import Spread
+from sgdyn.counts.fit.jackknife import Jackknife, RowInformation, restore_by_size
 
 _MOST_LEVERAGE = 0.85  # of a row; one with more has its effect nearly to itself, and adds nothing
-# Keeps the jackknife finite where one cluster alone identifies a slope, and changes it little else.
-_FULL_LEVERAGE = 0.999
-_LARGE_SHARE = 0.1  # of the information; few clusters can have more, and theirs is solved exactly
-_MANY_CLUSTERS, _MOST_EXCESS = 30, 0.5  # with fewer, t is wide enough; the widening at most doubles
 
 
 def cluster_influences(
@@ -25,24 +22,28 @@ def cluster_influences(
     Without `clusters` every observation is one. The result has shape (clusters, estimates).
     """
     rows = fit.rows
+    restored = clusters if by_leverage else None  # the clusters of the jackknife, if there is one
+    shared = 1.0 if clusters is not None else shared_fit(fit.residuals)
+
+    def of_moments(influences: Floats, weights: Floats) -> Floats:
+        sums = cluster_sums(fit, influences, weights * shared, clusters)
+        return sums if restored is None else restore_by_size(sums, restored, weights)
 
     def of_count(position: int) -> Floats:
         residuals, spread = fit.residuals[position], fit.spreads[position]
         means = residuals.means
-        sums: Floats = total(means.within, means.weights * residuals.values) @ means.inverse
-        if by_leverage and clusters is not None and len(means.slopes):
-            sums = _left_out(residuals, clusters, sums)
-        if spread.influences is None:
-            return sums
-        return np.hstack([sums, total(spread.influences[None], means.weights * shared)])
+        scores = cluster_sums(fit, means.within, means.weights * residuals.values, clusters)
+        if restored is not None and len(means.slopes):
+            information = RowInformation(means.within, means.weights * means.fitted)
+            scores = Jackknife([information], means.inverse).restore(scores, restored)
+        parts = [scores @ means.inverse]
+        if spread.influences is not None:
+            parts.append(of_moments(spread.influences[None], means.weights))
+        return np.hstack(parts)
 
-    def total(columns: Floats, weights: Floats) -> Floats:
-        return cluster_sums(fit, columns, weights, clusters)
-
-    shared = 1.0 if clusters is not None else shared_fit(fit.residuals)
     parts = rows.each_count(of_count)
     if with_pairs:
-        parts.append(total(fit.correlations.influences, rows.weights * shared))
+        parts.append(of_moments(fit.correlations.influences, rows.weights))
     return np.hstack(parts)
 
 
@@ -62,33 +63,6 @@ def shared_fit(residuals: Sequence[Residuals]) -> Floats:
     """
     leverage = np.max([each.own_share + each.other_leverage for each in residuals], axis=0)
     return 1 / np.sqrt(1 - np.minimum(leverage, _MOST_LEVERAGE))
-
-
-def _left_out(residuals: Residuals, clusters: Integers, influences: Floats) -> Floats:
-    """Return how far the slopes would move if each cluster were left out, as in a jackknife.
-
-    A large cluster draws the fit towards itself, so its residuals understate its influence d. With
-    H the information and G the cluster's part of it, the jackknife is the sum of (G / H)^n d. For
-    most clusters two terms are computed, and the rest are taken to fall at the same rate.
-    """
-    means = residuals.means
-    curvatures, size = means.weights * means.fitted, len(influences)
-    moves = level_kernels.level_products(clusters, influences, means.within)
-    own = level_kernels.level_sums(clusters[None], size, curvatures * moves, means.within)
-    further = own @ means.inverse
-    first, second = (np.einsum("gk,gk->g", own, each) for each in (influences, further))
-    rates = np.divide(second, first, out=np.zeros(size), where=first > 0).clip(0, _FULL_LEVERAGE)
-    jackknife = influences + further / (1 - rates[:, None])
-    for cluster in np.flatnonzero(rates > _LARGE_SHARE):
-        rows = np.flatnonzero(clusters == cluster)
-        part = means.within[:, rows] * curvatures[rows] @ means.within[:, rows].T
-        left = np.eye(len(part)) - _FULL_LEVERAGE * means.inverse @ part
-        jackknife[cluster] = np.linalg.solve(left, influences[cluster])
-    if (n_clusters := np.count_nonzero(first)) < _MANY_CLUSTERS:
-        return jackknife
-    # An error that rests on a few large clusters is itself noisy, which t on many clusters does not
-    # allow for. So those with more than an even share count for more, about as t would have it.
-    return jackknife / (1 - np.clip(rates - 1 / n_clusters, 0, _MOST_EXCESS))[:, None]
 
 
 def model_variance(residuals: Residuals, spread: Spread) -> Floats:

@@ -1,6 +1,6 @@
 """The variance of a sum over rows that are correlated within clusters, in one way or in two."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,12 @@ from scipy.sparse import csr_array
 from sgdyn._base.types import Floats
 
 _ROUNDING = 1e-13  # an eigenvalue of a correlation matrix that is only rounding error
+# Of the sum of the two ways' variances. Taking out the cells leaves about half or more in truth, so
+# much less than that is the noise of few clusters, and would give an error near 0.
+_LEAST_LEFT = 0.25
+
+# Takes one way's sums, and that way, to the sums of a jackknife.
+Restore = Callable[[Floats, csr_array], Floats]
 
 
 @dataclass(frozen=True)
@@ -25,23 +31,35 @@ class Clusters:
         """The variance of the weighted sum, if a cluster's rows all had one value of variance 1."""
         return float(sum(np.sum(way.sum(axis=1) ** 2) for way in self.ways[:2]))
 
-    def variance(self, values: Floats) -> Floats:
-        """Return the covariance of the weighted sums of centred `values`, shape (any, rows).
-
-        Two ways add their variances, less that of the cells, which both include (Cameron, Gelbach
-        and Miller 2011).
-        """
+    def variance(self, values: Floats, restore: Restore | None = None) -> Floats:
+        """Return the covariance of the weighted sums of centred `values`, shape (any, rows)."""
         by_row = np.ascontiguousarray(values.T)
-        return combine_ways([(sums := way @ by_row).T @ sums for way in self.ways])
+        sums = [way @ by_row for way in self.ways]
+        if restore:
+            sums[:2] = map(restore, sums[:2], self.ways[:2])
+        return combine_ways(sums, is_restored=restore is not None)
 
 
-def combine_ways(parts: Sequence[Floats]) -> Floats:
-    """Return a covariance, given that of one way of clustering, or of two and of their cells."""
-    return parts[0] if len(parts) == 1 else _positive_difference(parts[0] + parts[1], parts[2])
+def combine_ways(sums: Sequence[Floats], is_restored: bool = False) -> Floats:
+    """Return a covariance, given the clusters' sums in one way, or in two and in their cells.
+
+    Two ways add their variances, less that of the cells, which both include (Cameron, Gelbach and
+    Miller 2011). `is_restored` says that the two ways' sums, not the cells', are a jackknife's.
+    """
+    parts = [each.T @ each for each in sums]
+    if len(parts) == 1:
+        return parts[0]
+    return _difference(parts[0] + parts[1], parts[2], _LEAST_LEFT if is_restored else 0.0)
 
 
-def _positive_difference(both: Floats, cells: Floats) -> Floats:
-    """Return `both` less `cells`, with 0 in any direction in which that is negative.
+def small_sample_factor(n_rows: float, n_parameters: float, n_clusters: int = 0) -> float:
+    """Return the factor by which statsmodels and fixest multiply a sandwich variance."""
+    scale = n_clusters / (n_clusters - 1) * (n_rows - 1) if n_clusters else n_rows
+    return scale / max(n_rows - n_parameters, 1)
+
+
+def _difference(both: Floats, cells: Floats, least: float) -> Floats:
+    """Return `both` less `cells`, but in no direction less than the share `least` of `both`.
 
     Directions are taken relative to `both`, so that the regressors' units do not matter.
     """
@@ -53,5 +71,5 @@ def _positive_difference(both: Floats, cells: Floats) -> Floats:
     root = axes[:, kept] * np.sqrt(spreads[kept]) * sizes[:, None]
     inverse = axes[:, kept] / np.sqrt(spreads[kept]) / sizes[:, None]
     shares, turn = np.linalg.eigh(inverse.T @ cells @ inverse)
-    half = root @ turn * np.sqrt(np.maximum(1 - shares, 0))
+    half = root @ turn * np.sqrt(np.maximum(1 - shares, least))
     return half @ half.T

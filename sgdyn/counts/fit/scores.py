@@ -1,15 +1,18 @@
 """The middle of the sandwich: how much the rows' scores vary."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from sgdyn._base.types import Floats
 from sgdyn.counts.fit.clusters import Clusters
 from sgdyn.counts.fit.estimate import Estimate
+from sgdyn.counts.fit.jackknife import Jackknife, RowInformation, restore_by_size
 from sgdyn.counts.likelihood.blocks import block_diag
 from sgdyn.counts.likelihood.count_likelihood import CountLikelihood, RowTerms
-from sgdyn.counts.likelihood.leverage import leverages, predictor_inverses
+from sgdyn.counts.likelihood.leverage import inverse_information, leverages, predictor_inverses
 
 # A row with more leverage has a coefficient to itself, and no residual to speak of its variance.
 _FULL_LEVERAGE = 0.99
@@ -27,9 +30,11 @@ class Scores:
 def measure_scores(fit: Estimate, clusters: Clusters | None, by_leverage: bool) -> Scores:
     """Take the variance of the total score from that of the rows, or of clusters of them.
 
-    With `by_leverage` the rows' scores are first restored to the size that they would have had at
-    the true parameters.
+    With `by_leverage` their scores are first restored to the size that they would have had at the
+    true parameters.
     """
+    if clusters is not None:
+        return _clustered_scores(fit, clusters, by_leverage)
     likelihood, x = fit.shortcut or fit.likelihood, fit.solution.x
     restorer = _Restorer(fit) if by_leverage else None
     stacked = likelihood.is_stacked
@@ -38,8 +43,6 @@ def measure_scores(fit: Estimate, clusters: Clusters | None, by_leverage: bool) 
         terms, ends = chunk.weighted_terms(x), np.array([len(chunk.sample)])
         jacobian = chunk.sum_runs(terms, ends)[2][0] if stacked else np.zeros(0)
         gradient, unseen = restorer.restore(chunk, terms) if restorer else (terms[1], None)
-        if clusters is not None:
-            return chunk.expand(gradient), np.zeros(0), jacobian  # summed by cluster below
         weighted = gradient * chunk.sample.weights
         products = gradient[:, None] * weighted
         if unseen is not None:
@@ -52,13 +55,57 @@ def measure_scores(fit: Estimate, clusters: Clusters | None, by_leverage: bool) 
     totals, variances, jacobians = zip(*likelihood.map_chunks(on_chunk), strict=True)
     jacobian = np.sum(jacobians, axis=0) if stacked else fit.solution.point.hessian
     # The scores add up to zero only where no bound binds, so they are centred.
-    weights = likelihood.sample.weights
-    if clusters is None:
-        total = np.sum(totals, axis=0)
-        return Scores(np.sum(variances, axis=0) - np.outer(total, total) / weights.sum(), jacobian)
-    by_row = np.hstack(totals)
+    total, weight = np.sum(totals, axis=0), likelihood.sample.weights.sum()
+    return Scores(np.sum(variances, axis=0) - np.outer(total, total) / weight, jacobian)
+
+
+def _clustered_scores(fit: Estimate, clusters: Clusters, by_leverage: bool) -> Scores:
+    likelihood, x = fit.shortcut or fit.likelihood, fit.solution.x
+    stacked, weights = likelihood.is_stacked, likelihood.sample.weights
+
+    def on_chunk(chunk: CountLikelihood) -> tuple[Floats, Floats, Floats]:
+        terms, ends = chunk.weighted_terms(x), np.array([len(chunk.sample)])
+        jacobian = chunk.sum_runs(terms, ends)[2][0] if stacked else np.zeros(0)
+        curvatures = -np.einsum("kkn->kn", terms[2]) if by_leverage else np.zeros((0, 0))
+        return chunk.expand(terms[1]), curvatures, jacobian
+
+    gradients, curvatures, jacobians = zip(*likelihood.map_chunks(on_chunk), strict=True)
+    by_row = np.hstack(gradients)
     by_row -= (by_row @ weights / weights.sum())[:, None]
-    return Scores(clusters.variance(by_row), jacobian)
+    # A row whose log-likelihood is convex at the estimate counts as one without information.
+    by_unit = np.fmax(np.hstack(curvatures) / weights, 0) if by_leverage else None
+    restore = None if by_unit is None else partial(_restore_clusters, fit, by_unit)
+    jacobian = np.sum(jacobians, axis=0) if stacked else fit.solution.point.hessian
+    return Scores(clusters.variance(by_row, restore), jacobian)
+
+
+def _restore_clusters(fit: Estimate, curvatures: Floats, scores: Floats, way: csr_array) -> Floats:
+    """Return one way's scores as a jackknife restores them.
+
+    `curvatures`, of shape (predictors, rows), are those of one unit of weight. A row that stands
+    for several may lie in several clusters, so the jackknife's rows are the entries of `way`.
+    """
+    likelihood, entries = fit.likelihood, way.tocoo()
+    codes, rows, weights = entries.row.astype(np.intp), entries.col, entries.data
+    blocks, designs, tied = (
+        likelihood.parameters.blocks,
+        likelihood.predictors,
+        likelihood.restrictions,
+    )
+    restored = restore_by_size(scores, codes, weights)
+    places = [place for place, design in enumerate(designs) if design is not None]
+    for group in [[place] for place in places] if tied is None else [places]:
+        columns = np.r_[tuple(blocks[place].params for place in group)]
+        predictors = [
+            RowInformation(design.take(rows, axis=1), curvatures[place, rows] * weights)
+            for place in group
+            if (design := designs[place]) is not None
+        ]
+        hessian = -block_diag(*(each.total() for each in predictors))
+        within = None if tied is None else tied[:, columns]
+        inverse = inverse_information(hessian, ~fit.held[columns], within)
+        restored[:, columns] = Jackknife(predictors, inverse).restore(scores[:, columns], codes)
+    return restored
 
 
 def trusting_the_model(fit: Estimate, scores: Scores) -> Floats:

@@ -11,7 +11,7 @@ from sgdyn.counts.absorbed.errors import (
 )
 from sgdyn.counts.absorbed.panel import PanelDependence, PanelFit
 from sgdyn.counts.absorbed.spread import overdispersion_terms
-from sgdyn.counts.fit.clusters import combine_ways
+from sgdyn.counts.fit.clusters import combine_ways, small_sample_factor
 from sgdyn.counts.fit.dependence import Dependence, measure_dependence
 from sgdyn.counts.joint.law import COPULA
 from sgdyn.sarmanov.data.absorbing import intercept_terms
@@ -139,8 +139,9 @@ def _covariance(found: AbsorbedEstimate, errors: Covariance) -> Floats:
     """Return the covariance of the estimates."""
     fit, with_pairs = found.fit, bool(found.dependence.curves)
     ways = _ways(fit, errors)
-    sums = [cluster_influences(fit, with_pairs, way, errors.by_leverage) for way in ways]
-    covariance = combine_ways([each.T @ each for each in sums])
+    sums = [cluster_influences(fit, with_pairs, way, errors.by_leverage) for way in ways[:2]]
+    sums += [cluster_influences(fit, with_pairs, cells, False) for cells in ways[2:]]
+    covariance = combine_ways(sums, errors.by_leverage)
     roots = np.ones(len(covariance))
     for position, (first, spread) in enumerate(zip(found.intercepts, fit.spreads, strict=True)):
         slopes = slice(first - position, first - position + len(fit.means[position].slopes))
@@ -149,21 +150,19 @@ def _covariance(found: AbsorbedEstimate, errors: Covariance) -> Floats:
             covariance[slopes], covariance[:, slopes] = 0, 0
             covariance[slopes, slopes] = variance
         elif errors.cov_type != "HC0" and not errors.by_leverage:
-            roots[slopes] = np.sqrt(_small_sample_factor(fit, position, ways[:2]))
+            roots[slopes] = np.sqrt(small_sample_factor(*_sample_sizes(fit, position, ways[:2])))
     return covariance * np.outer(roots, roots)
 
 
-def _small_sample_factor(fit: PanelFit, position: int, ways: list[Integers | None]) -> float:
-    """Return fixest's factor, in which effects that lie within clusters use up nothing."""
-    residuals = fit.residuals[position]
-    n_rows, used_up = residuals.n_observations, residuals.n_parameters
-    clustered = [way for way in ways if way is not None]
-    if not clustered:
-        return n_rows / (n_rows - used_up)
+def _sample_sizes(
+    fit: PanelFit, position: int, ways: list[Integers | None]
+) -> tuple[int, int, int]:
+    """Count the rows, parameters and clusters as fixest does: effects within clusters are free."""
+    residuals, clustered = fit.residuals[position], [way for way in ways if way is not None]
     nested = sorted({factor for way in clustered for factor in fit.rows.levels.nested_in(way)})
-    used_up -= max(residuals.n_effects(nested) - 1, 0)
-    size = max(min(int(np.count_nonzero(np.bincount(way, residuals.live))) for way in clustered), 2)
-    return size / (size - 1) * (n_rows - 1) / (n_rows - used_up)
+    n_parameters = residuals.n_parameters - max(residuals.n_effects(nested) - 1, 0)
+    sizes = [max(int(np.count_nonzero(np.bincount(way, residuals.live))), 2) for way in clustered]
+    return residuals.n_observations, n_parameters, min(sizes, default=0)
 
 
 def absorbed_overdispersion(
@@ -172,9 +171,8 @@ def absorbed_overdispersion(
     """Return each count's score for overdispersion, and their covariance."""
     parts = [fit.residuals[position] for position in positions]
     terms = np.array([overdispersion_terms(each) * (each.means.weights > 0) for each in parts])
-    weights, variances = fit.rows.weights, []
+    weights, by_way = fit.rows.weights, []
     for way in _ways(fit, errors):
         sums = cluster_sums(fit, terms, weights * (shared_fit(parts) if way is None else 1), way)
-        sums = np.where(np.abs(sums) > _ROUNDING, sums, 0)
-        variances.append(sums.T @ sums)
-    return terms @ weights, combine_ways(variances)
+        by_way.append(np.where(np.abs(sums) > _ROUNDING, sums, 0))
+    return terms @ weights, combine_ways(by_way)

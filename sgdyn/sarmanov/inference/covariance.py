@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 
 from sgdyn._base.checks import align, refuse_respellings, require_choice, show
 from sgdyn._base.types import Floats, Integers
-from sgdyn.counts.fit.clusters import Clusters
+from sgdyn.counts.fit.clusters import Clusters, small_sample_factor
 from sgdyn.counts.fit.estimate import Estimate
 from sgdyn.counts.fit.scores import Scores, measure_scores, trusting_the_model
 from sgdyn.counts.likelihood.count_likelihood import CountLikelihood
@@ -31,10 +31,11 @@ class Covariance:
     cov_type: str
     n_clusters: int = 0
     codes: Integers | None = None  # the cluster of each row used, until the data are removed
-    by_leverage: bool = False  # whether each row's score is corrected for its leverage
+    by_leverage: bool = False  # whether each row's or cluster's score is corrected for leverage
     n_crossed: int = 0  # with `crossed_codes`, the same for a second way of clustering
     crossed_codes: Integers | None = None
     df: float = np.inf  # of Student's t, to which tests and intervals refer
+    has_groups: bool = False  # whether the user named the clusters
 
     @classmethod
     def checked(
@@ -42,27 +43,29 @@ class Covariance:
     ) -> Self:
         """Read the options of `fit`, and warn of too few clusters at stacklevel `depth`."""
         require_choice("cov_type", cov_type, COV_TYPES)
-        if cov_type in ("robust", "cluster") and not cov_kwds and data.rows.levels is not None:
-            first_factor = cls.clustered(data.rows.levels[:, 0])
-            return replace(first_factor, by_leverage=cov_type == "robust")
-        if set(cov_kwds or {}) != ({"groups"} if cov_type == "cluster" else set()):
+        may_cluster, is_robust = cov_type in ("robust", "cluster"), cov_type == "robust"
+        if may_cluster and not cov_kwds and data.rows.levels is not None:
+            return replace(cls.clustered(data.rows.levels[:, 0]), by_leverage=is_robust)
+        is_clustered = cov_type == "cluster" or (is_robust and bool(cov_kwds))
+        if set(cov_kwds or {}) != ({"groups"} if is_clustered else set()):
             raise ValueError(
-                "cov_type='cluster' needs cov_kwds={'groups': ...}, and nothing else takes "
-                f"cov_kwds; got cov_type={cov_type!r} with the keys {list(cov_kwds or {})}."
+                "Clustering needs cov_kwds={'groups': ...}, with cov_type='robust' or 'cluster', "
+                f"and nothing else takes cov_kwds; got cov_type={cov_type!r} with the keys "
+                f"{list(cov_kwds or {})}."
             )
         if spec.weighted:
             require_support("weights", beside=[f"cov_type={cov_type!r}"])
-        if cov_type != "cluster":
-            return cls(cov_type, by_leverage=cov_type == "robust")
+        if not is_clustered:
+            return cls(cov_type, by_leverage=is_robust)
         ways = _split_ways(cov_kwds["groups"], len(data.rows))
         errors = cls.clustered(*(_cluster_codes(data, spec.indexed, way) for way in ways))
         if (most := max(errors.n_clusters, errors.n_crossed)) <= (size := spec.parameters.size):
+            effect = "" if is_robust else "clustered standard errors are too small and "
             warnings.warn(
-                f"With {most} clusters for {size} parameters, clustered standard "
-                "errors are too small and joint tests fail.",
+                f"With {most} clusters for {size} parameters, {effect}joint tests fail.",
                 stacklevel=depth,
             )
-        return errors
+        return replace(errors, by_leverage=is_robust, has_groups=True)
 
     @classmethod
     def clustered(cls, codes: Integers, crossed: Integers | None = None) -> Self:
@@ -89,7 +92,17 @@ class Covariance:
         return {"Clusters": self.n_clusters} if self.n_clusters else {}
 
     def notes(self) -> Iterator[str]:
-        """Yield a summary's note on few clusters."""
+        """Yield a summary's notes on the kind of clustered errors, and on few clusters."""
+        if self.cov_type == "cluster" and self.by_leverage:
+            yield (
+                "Errors are corrected for each cluster's leverage, as in a jackknife. "
+                "cov_type='cluster' gives the uncorrected ones."
+            )
+        elif self.cov_type == "cluster" and self.n_crossed:
+            yield (
+                "These are the usual two-way errors, which are too small unless both ways have "
+                "many clusters. Leave out cov_type to correct them for each cluster's leverage."
+            )
         if self.df + 1 < _FEW_CLUSTERS:
             yield (
                 f"The standard errors rest on only {self.df + 1:.0f} clusters, so p-values and "
@@ -121,7 +134,7 @@ class Covariance:
         scores = measure_scores(fit, self.clusters(data), self.by_leverage)
         if self.trusts_model and stacked:
             scores.variance = trusting_the_model(fit, scores)
-        elif self.cov_type == "HC1" or self.n_clusters:
+        elif self.cov_type == "HC1" or (self.n_clusters and not self.by_leverage):
             roots = np.sqrt(self._factors(likelihood, data.rows.frequencies.sum()))
             scores.variance *= np.outer(roots, roots)
         return scores
@@ -134,9 +147,8 @@ class Covariance:
         sizes = [block.stop - block.start for block in likelihood.parameters.counts]
         of_pairs = [max(sizes[j], sizes[k]) for j, k in likelihood.pairs]
         used = [*np.repeat(sizes, sizes), *np.repeat(of_pairs, likelihood.pair_width)]
-        left = np.maximum(n_rows - np.array(used), 1)
         clusters = min(self.n_clusters, self.n_crossed or self.n_clusters)
-        return (clusters / (clusters - 1) * (n_rows - 1) if clusters else n_rows) / left
+        return np.array([small_sample_factor(n_rows, size, clusters) for size in used])
 
 
 def _split_ways(groups: Any, n_rows: int) -> list[Any]:

@@ -16,12 +16,9 @@ def describe_absorbed(found: Findings, alpha: float) -> Section:
     )
     if spec.pairs or any(equation.family.dispersion_names for equation in spec.equations):
         note += " The rest comes from the residuals' moments, allowing for what the effects use up."
+    if found.fit.errors.cov_type == "cluster" and not found.fit.errors.has_groups:
+        note += f" Errors are clustered on {absorbed.names[0]}."
     notes = [note]
-    if found.fit.errors.by_leverage and found.fit.errors.cov_type == "cluster":
-        notes.append(
-            f"Errors are clustered on {absorbed.names[0]}, and corrected for each cluster's "
-            "leverage as in a jackknife. cov_type='cluster' gives the uncorrected ones."
-        )
     for name, count in zip(spec.count_names, absorbed.counts, strict=True):
         rows, levels = _some(count.n_empty_rows, "row"), _some(count.n_empty_levels, "level")
         parts = [f"{rows} in {levels} where it is always 0"] * (count.n_empty_rows > 0)

@@ -60,7 +60,7 @@ def test_clusters_follow_their_rows(data):
     [
         ({"cov_type": "HC3"}, "cov_type must be one of"),
         ({"cov_type": "cluster"}, "needs cov_kwds"),
-        ({"cov_kwds": {"groups": "firm"}}, "needs cov_kwds"),
+        ({"cov_type": "HC1", "cov_kwds": {"groups": "firm"}}, "needs cov_kwds"),
         (clustered("town"), "no column 'town'"),
         (clustered(np.zeros(400)), "at least two clusters"),
         (clustered(np.arange(9)), "each of 400 rows"),
