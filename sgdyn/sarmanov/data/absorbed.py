@@ -11,10 +11,11 @@ from sgdyn._base.checks import refuse_respellings, require_unique, show, tidy
 from sgdyn._base.formula_engine import FormulaError, parse, tokenize
 from sgdyn._base.saving import State
 from sgdyn._base.types import Flags, Floats, Integers
+from sgdyn._base.wording import first_columns, list_names
 from sgdyn.sarmanov.data.count_rows import Rows
 
 MOST_FACTORS = 3
-Factor = list[str]  # the columns whose combinations are its levels
+FactorColumns = list[str]  # the columns whose combinations are its levels
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class CountEffects:
 class Absorbed:
     """The factors, their levels and, once they are fitted, each count's effects."""
 
-    factors: list[Factor]
+    factors: list[FactorColumns]
     levels: list[pd.Index]
     counts: Sequence[CountEffects] = ()
     main: int = 0  # the factor with the most levels
@@ -50,7 +51,7 @@ class Absorbed:
         return [":".join(factor) for factor in self.factors]
 
     @classmethod
-    def learn(cls, factors: list[Factor], data: pd.DataFrame) -> tuple[Self, Integers]:
+    def learn(cls, factors: list[FactorColumns], data: pd.DataFrame) -> tuple[Self, Integers]:
         """Number the levels of complete rows. The numbers have shape (factors, rows)."""
         codes, levels = [], []
         for factor in factors:
@@ -74,10 +75,9 @@ class Absorbed:
             given = pd.MultiIndex.from_arrays(columns) if len(factor) > 1 else pd.Index(columns[0])
             codes[place] = levels.get_indexer(given)
             if len(unknown := given[codes[place] < 0].unique()):
-                more = f" and {len(unknown) - 3:,} more" * (len(unknown) > 3)
                 raise ValueError(
                     f"The new data hold levels of {show(self.names[place])} that the fit lacked, "
-                    f"so their effects are unknown: {', '.join(map(show, unknown[:3]))}{more}. "
+                    f"so their effects are unknown: {list_names(map(show, unknown), 3)}. "
                     f"Fitted levels look like {show(levels[0])}. Drop those rows."
                 )
         for one, other, first_sets, second_sets in self.islands:
@@ -115,7 +115,7 @@ class Absorbed:
         return replace(cls(**state), counts=[CountEffects(**each) for each in state["counts"]])
 
 
-def split_factors(right_sides: Sequence[str]) -> tuple[list[str], list[Factor]]:
+def split_factors(right_sides: Sequence[str]) -> tuple[list[str], list[FactorColumns]]:
     """Take the factors after the | off right sides such as "x | firm + year"."""
     sides, stated = zip(*map(_split_one, right_sides), strict=True)
     if any(sorted(each) != sorted(stated[0]) for each in stated):
@@ -126,7 +126,7 @@ def split_factors(right_sides: Sequence[str]) -> tuple[list[str], list[Factor]]:
     return list(sides), stated[0]
 
 
-def complete_levels(factors: list[Factor], data: pd.DataFrame) -> Flags:
+def complete_levels(factors: list[FactorColumns], data: pd.DataFrame) -> Flags:
     """Flag the rows that have a level in every factor."""
     complete = np.ones(len(data), bool)
     for name in dict.fromkeys(name for factor in factors for name in factor):
@@ -136,7 +136,7 @@ def complete_levels(factors: list[Factor], data: pd.DataFrame) -> Flags:
     return complete
 
 
-def _split_one(side: str) -> tuple[str, list[Factor]]:
+def _split_one(side: str) -> tuple[str, list[FactorColumns]]:
     if "|" not in side:
         return side, []
     try:
@@ -184,9 +184,9 @@ def _column(data: pd.DataFrame, name: str) -> pd.Series:
     elif name in data.index.names:
         column = tidy(data.index.get_level_values(name).to_series())
     else:
-        some = ", ".join(map(show, data.columns[:8]))
         raise ValueError(
-            f"The data have no column {show(name)} to absorb. The columns begin {some}."
+            f"The data have no column {show(name)} to absorb. "
+            f"The columns begin {first_columns(data)}."
         )
     if isinstance(column.dtype, pd.CategoricalDtype):
         return column.cat.remove_unused_categories()

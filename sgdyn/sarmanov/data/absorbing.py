@@ -7,6 +7,7 @@ import numpy as np
 
 from sgdyn._base.checks import show
 from sgdyn._base.types import Floats, Integers
+from sgdyn._base.wording import list_names
 from sgdyn.counts.absorbed.deconvolution import LevelTotals
 from sgdyn.counts.absorbed.errors import level_variances
 from sgdyn.counts.absorbed.levels import Levels
@@ -126,8 +127,7 @@ def _explain(spec: CountSpec, panel: PanelRows, failure: Unidentified) -> str:
         panel.designs[position][column],
     )
     rest = [show(spec.layout.regressors(position)[1 + place]) for place in failure.columns[1:]]
-    others = ", ".join(rest[:2]) + f" and {len(rest) - 2:,} more" * (len(rest) > 2)
-    advice = f"Leave it out{f', and also {others}' * bool(rest)}."
+    advice = f"Leave it out{f', and also {list_names(rest, 2)}' * bool(rest)}."
     factors = list(zip(spec.layout.absorbed.names, panel.levels.codes, strict=True))
     for factor, codes in factors:
         if _is_constant_within(values, codes):

@@ -1,6 +1,7 @@
 """What a summary says of absorbed effects."""
 
 from sgdyn._base.summary import Section
+from sgdyn._base.wording import counted
 from sgdyn.sarmanov.report.count_findings import Findings
 
 
@@ -20,13 +21,9 @@ def describe_absorbed(found: Findings, alpha: float) -> Section:
         note += f" Errors are clustered on {absorbed.names[0]}."
     notes = [note]
     for name, count in zip(spec.count_names, absorbed.counts, strict=True):
-        rows, levels = _some(count.n_empty_rows, "row"), _some(count.n_empty_levels, "level")
+        rows, levels = counted(count.n_empty_rows, "row"), counted(count.n_empty_levels, "level")
         parts = [f"{rows} in {levels} where it is always 0"] * (count.n_empty_rows > 0)
-        parts += [f"{_some(count.n_separated, 'separated row')}"] * (count.n_separated > 0)
+        parts += [counted(count.n_separated, "separated row")] * (count.n_separated > 0)
         if parts:
             notes.append(f"Left out for {name}: {', and '.join(parts)}.")
     return Section(facts={f"Levels of {name}": size for name, size in sizes}, notes=notes)
-
-
-def _some(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
