@@ -69,7 +69,7 @@ modules = {
 }
 
 # Every level lengthens the install, so AVX-512 is built only for the modules that gain from it.
-gain_from_avx512 = ['count_kernels', 'gram_kernels', 'hmm_kernels']
+gain_from_avx512 = ['count_kernels', 'gram_kernels', 'hmm_kernels', 'tail_kernels']
 
 foreach name, module_args : modules
   source = custom_target(

@@ -1,9 +1,9 @@
 # Log probabilities of rectangles, and their derivatives, which need only edges and corners.
 
 cdef void differentiate_rectangles(
-    const Rectangles* block, double* gradient, Py_ssize_t stride
+    const Rectangles* block, double* gradient, Py_ssize_t stride, int width
 ) noexcept nogil:
-    """Write the 5 rows of the gradient, then the 25 of the Hessian."""
+    """Write the gradient and then the Hessian: in rho alone if `width` is 1, else in all five."""
     cdef double rho, precision, over_sd
     cdef double[ROWS] precisions, over_sds  # of one score, given the other
     # The derivatives of the probability, over the probability; `second` has its upper triangle.
@@ -39,7 +39,8 @@ cdef void differentiate_rectangles(
                     rho + x * y - 2.0 * rho * exponent(x, y, rho)
                 )
 
-    for j in range(4):
+    cdef int skipped = 5 - width
+    for j in range(skipped, 4):
         k = 2 if j < 2 else 0
         sign = 1.0 if j % 2 else -1.0
         for i in range(n):
@@ -61,18 +62,19 @@ cdef void differentiate_rectangles(
             )
 
     cdef const double* source
-    for j in range(5):
-        out = gradient + j * stride
+    for j in range(skipped, 5):
+        out = gradient + (j - skipped) * stride
         for i in range(n):
             out[i] = first[j][i]
-        for k in range(5):
-            out, source = gradient + (5 + 5 * j + k) * stride, second[min(j, k)][max(j, k)]
+        for k in range(skipped, 5):
+            out = gradient + (width * (1 + j - skipped) + k - skipped) * stride
+            source = second[min(j, k)][max(j, k)]
             for i in range(n):
                 out[i] = source[i] - first[j][i] * first[k][i]
 
 
 cdef void serve_rectangles(
-    Rectangles* block, double* out, Py_ssize_t stride, bint derivatives
+    Rectangles* block, double* out, Py_ssize_t stride, int width
 ) noexcept nogil:
     """Write a block's jets: by the series where it is accurate, and by quadrature elsewhere."""
     cdef double mass
@@ -92,16 +94,18 @@ cdef void serve_rectangles(
         values[i] = values[i] if mass > 0.0 else mass - INFINITY
     for i in range(block.n):
         out[i] = values[i]
-    if derivatives:
-        differentiate_rectangles(block, out + stride, stride)
+    if width:
+        differentiate_rectangles(block, out + stride, stride, width)
 
 
 def rectangle_jets(
-    const double[:, :] lower, const double[:, :] upper, const double[:] rho, bint derivatives
+    const double[:, :] lower, const double[:, :] upper, const double[:] rho, int width
 ):
-    """Return the rows of a jet of the log probabilities, in the four ends and rho."""
+    """Return a jet of the log probabilities in nothing, rho, or the four ends and rho."""
+    if width not in (0, 1, 5):
+        raise ValueError(width)
     cdef Py_ssize_t start = 0, n = lower.shape[1]
-    result = np.empty((31 if derivatives else 1, n))
+    result = np.empty((1 + width + width * width, n))
     cdef double[:, ::1] out = result
     cdef Rectangles block
     cdef int i, k
@@ -114,6 +118,6 @@ def rectangle_jets(
                 for i in range(block.n):
                     block.ends[2 * k][i] = clamp(lower[k, start + i], -FAR, FAR)
                     block.ends[2 * k + 1][i] = clamp(upper[k, start + i], -FAR, FAR)
-            serve_rectangles(&block, &out[0, start], n, derivatives)
+            serve_rectangles(&block, &out[0, start], n, width)
             start += block.n
     return result

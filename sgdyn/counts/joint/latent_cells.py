@@ -11,6 +11,7 @@ import numpy as np
 
 from sgdyn._base.parallel import Progress
 from sgdyn._base.types import Floats
+from sgdyn._native import tail_kernels
 from sgdyn.counts.families.distribution import Distribution
 from sgdyn.counts.joint.bracket import pair_matrix
 from sgdyn.counts.numerics.jets import Jet
@@ -39,9 +40,9 @@ class LatentCell(NamedTuple):
 def latent_cell(margin: Distribution, counts: Floats) -> LatentCell:
     """Place each count on the normal scale."""
     mass, beyond, upper = margin.split(counts)
-    far, near = _quantile(beyond), _quantile(beyond.logaddexp(mass))
-    low = (-near).where(upper, far).where(counts > margin.lowest, -np.inf)
-    high = (-far).where(upper, near)
+    jets = (np.ascontiguousarray(jet.data) for jet in (mass, beyond))
+    flags = (each.view(np.uint8) for each in (upper, counts <= margin.lowest))
+    low, high = (Jet(end, mass.width) for end in tail_kernels.latent_end_jets(*jets, *flags))
     narrow = high.value - low.value < _LEAST_WIDTH
     if not narrow.any():
         return LatentCell(low, high, mass, None)
@@ -104,13 +105,3 @@ def valid_ranges(omega: Floats, n_counts: int) -> Floats:
     j, k = np.triu_indices(n_counts, 1)
     size = np.sqrt(precision[j, j] * precision[k, k])
     return omega[:, None] - 1 / (precision[j, k][:, None] + np.outer(size, [1, -1]))
-
-
-def _quantile(log_p: Jet) -> Jet:
-    """Return the normal quantile of a probability that is given by its logarithm."""
-    # Rounding can put a probability at 1, where the quantile has no derivatives.
-    logs = np.minimum(log_p.value, -1e-17)
-    score = normal_quantiles(logs)
-    finite = np.where(np.isinf(score), 0, score)
-    slope = np.exp(logs + 0.5 * finite**2 + _LOG_ROOT_TWO_PI)
-    return log_p.compose(score, slope, 1 + finite * slope)

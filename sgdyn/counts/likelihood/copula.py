@@ -57,15 +57,17 @@ class CopulaLikelihood(CountLikelihood):
         plain = super()._omega_jet(omega, derivatives)
         return plain.compose(omega, _tanh_slope(omega), -2 * omega) if self.varies else plain
 
-    def _rectangle(self, low: Floats, high: Floats, omega: Floats, derivatives: bool) -> Jet:
-        """Return a pair's log probability, as a jet in its four ends and its predictor."""
-        box = rectangle(low, high, omega, derivatives)
+    def _rectangle(
+        self, low: Floats, high: Floats, omega: Floats, derivatives: bool, *, fixed: bool = False
+    ) -> Jet:
+        """Return `rectangle`, with the pair's predictor in place of its correlation."""
+        box = rectangle(low, high, omega, derivatives, fixed=fixed)
         if derivatives and self.varies:
             slope = _tanh_slope(omega)
-            box.gradient[4] *= slope
-            box.hessian[4] *= slope
-            box.hessian[:, 4] *= slope
-            box.hessian[4, 4] -= 2 * omega * box.gradient[4]
+            box.gradient[-1] *= slope
+            box.hessian[-1] *= slope
+            box.hessian[:, -1] *= slope
+            box.hessian[-1, -1] -= 2 * omega * box.gradient[-1]
         return box
 
     def evaluate(self, x: Floats) -> Point:

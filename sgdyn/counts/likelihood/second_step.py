@@ -75,12 +75,12 @@ class CopulaSecondStep(SecondStep, CopulaLikelihood):
         known = [given["known"][:3] for given in self.sample.regressors]
         for place, ((j, k), rho) in enumerate(zip(self.pairs, self.omega(x), strict=True)):
             low, high, log_mass = np.stack([known[j], known[k]], axis=1)
-            box = self._rectangle(low, high, rho, order > 0)
+            box = self._rectangle(low, high, rho, order > 0, fixed=True)
             value += self.pair_share * (box.value - log_mass[0] - log_mass[1])
             if order > 0:
-                gradient[place] = self.pair_share * box.gradient[4]
+                gradient[place] = self.pair_share * box.gradient[0]
             if order > 1:
-                hessian[place, place] = self.pair_share * box.hessian[4, 4] * self.sample.weights
+                hessian[place, place] = self.pair_share * box.hessian[0, 0] * self.sample.weights
         return value, gradient, hessian
 
 

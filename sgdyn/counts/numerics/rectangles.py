@@ -20,13 +20,15 @@ def normal_quantiles(log_chances: Floats) -> Floats:
     return tail_kernels.normal_quantiles(np.ravel(log_chances)).reshape(log_chances.shape)
 
 
-def rectangle(lower: Floats, upper: Floats, rho: float | Floats, derivatives: bool) -> Jet:
+def rectangle(
+    lower: Floats, upper: Floats, rho: float | Floats, derivatives: bool, *, fixed: bool = False
+) -> Jet:
     """Return the log probability that two standard normal scores lie in each rectangle.
 
     The ends have shape (2, rows), and may be infinite. The correlation `rho` is one number or one a
     row, strictly between -1 and 1. The jet is in (lower[0], upper[0], lower[1], upper[1], rho),
-    with derivatives of 0 in an infinite end. An empty rectangle has the value -inf, and no
-    meaningful derivatives.
+    with derivatives of 0 in an infinite end, or in rho alone if the ends are `fixed`. An empty
+    rectangle has the value -inf, and no meaningful derivatives.
 
     Mehler's series in Hermite polynomials serves the rows where a bound on its terms shows that
     they do not cancel. The others, and all rows once abs(rho) passes 0.9, are integrated along the
@@ -40,7 +42,8 @@ def rectangle(lower: Floats, upper: Floats, rho: float | Floats, derivatives: bo
     if not np.all(np.abs(rho) < 1):
         raise ValueError(f"rho must lie strictly between -1 and 1, not {rho}.")
     rhos = np.broadcast_to(np.asarray(rho, float), lower.shape[1])
-    return Jet(tail_kernels.rectangle_jets(lower, upper, rhos, derivatives), 5 * derivatives)
+    width = derivatives * (1 if fixed else 5)
+    return Jet(tail_kernels.rectangle_jets(lower, upper, rhos, width), width)
 
 
 def box_log_probabilities(
