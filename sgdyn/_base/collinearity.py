@@ -45,7 +45,7 @@ def require_full_rank(values: Floats, names: Sequence[Hashable], *, center: bool
     constant = squares <= n_rows * (1e-15 * values[0]) ** 2
 
     intercept = np.flatnonzero(constant & (values[0] != 0))[: 0 if center else 1]
-    for column in np.setdiff1d(np.flatnonzero(constant), intercept):
+    for column in sorted({*np.flatnonzero(constant)} - {*intercept}):
         raise ValueError(
             f"Column {show(names[column])} is constant ({values[0, column]:.10g} in every row "
             "used), so it carries no information. Leave it out."

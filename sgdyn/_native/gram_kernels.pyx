@@ -30,6 +30,14 @@ cdef inline double dot(int n, Input left, Input right) noexcept nogil:
     return total
 
 
+cdef inline bint all_zero(int n, Input values) noexcept nogil:
+    cdef int i
+    for i in range(n):
+        if values[i] != 0:
+            return False
+    return True
+
+
 cdef void dot_tile(
     int n, Input a, Input b, Input c, Input w, Input x, Input y, Input z, Output out
 ) noexcept nogil:
@@ -80,7 +88,7 @@ def assemble(
     list designs, const double[:, ::1] gradient, const double[:, :, ::1] hessian,
     const Py_ssize_t[::1] ends,
 ):
-    """Return a gradient, and a matrix whose upper triangle is the Hessian's, for each run of rows.
+    """Return a gradient and a Hessian for each run of rows.
 
     Each design has shape (regressors, rows) and contiguous rows, or is None for a predictor that
     is one parameter. Only the upper triangles of the per-row Hessians are read.
@@ -119,6 +127,8 @@ def assemble(
                 for a in range(first[p], first[p + 1]):
                     total[run, a] += dot(n, columns[a], &gradient[p, start])
                 for q in range(p, n_predictors):
+                    if all_zero(n, &hessian[p, q, start]):  # as between counts fitted apart
+                        continue
                     out = &curvature[run, first[p], first[q]]
                     if columns[first[q]] == &ONES[0]:
                         for a in range(first[p + 1] - first[p]):
@@ -135,4 +145,8 @@ def assemble(
                 if columns[a] != &ONES[0]:
                     columns[a] += n
             start += n
+        for run in range(n_runs):
+            for a in range(size):
+                for p in range(a):
+                    curvature[run, a, p] = curvature[run, p, a]
     return results

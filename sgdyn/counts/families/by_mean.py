@@ -5,9 +5,8 @@ The coefficients of log E[y] are therefore consistent whatever the true law of t
 (Gourieroux, Monfort and Trognon 1984), as they are for the Poisson and the negative binomial.
 """
 
-from functools import cached_property
-
 import numpy as np
+from pandas.util import cache_readonly
 
 from sgdyn._base.types import Floats
 from sgdyn._native import count_kernels
@@ -38,14 +37,14 @@ class ByMean(Linked):
     def __len__(self) -> int:
         return len(self._log_mean)
 
-    @cached_property
+    @cache_readonly
     @np.errstate(all="ignore")
     def base(self) -> Family:  # type: ignore[override]
         """The same law, with jets in the family's own index."""
         log_mean = np.maximum(self._log_mean, _LEAST_LOG_MEAN)
         return self._family.at_mean(log_mean, self._dispersion, derivatives=bool(self.width))
 
-    @cached_property
+    @cache_readonly
     def inner(self) -> list[Jet]:  # type: ignore[override]
         """The family's index and dispersion, as jets in this law's predictors."""
         mean = np.ascontiguousarray(self.base.mean().data)

@@ -25,7 +25,11 @@ _TABLE_TOLERANCE, _GROUPED_TOLERANCE = 1e-12, 3e-5
 
 
 class Distribution(ABC):
-    """One count's law in each of a set of rows, as jets in that count's predictors."""
+    """One count's law in each of a set of rows, as jets in that count's predictors.
+
+    Costly parts are kept by pandas' `cache_readonly`. In Python 3.11 `functools.cached_property`
+    has one lock for all instances, so threads on different rows would wait for each other.
+    """
 
     width: int  # the number of predictors, or 0 without derivatives
     lowest = 0  # the smallest count that can occur

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 import numpy as np
+from pandas.util import cache_readonly
 
 from sgdyn._base.types import Floats
 from sgdyn._native import count_kernels
@@ -36,12 +37,19 @@ class NegativeBinomial(Family):
     def log_laplace(self, rate: float) -> Jet:
         return self._jet(count_kernels.negbin_log_laplace(self.index, self.dispersion, rate))
 
+    @cache_readonly
+    def _mu(self) -> Jet:
+        return Jet.predictor(self.index, 0, self.width).exp()
+
+    @cache_readonly
+    def _excess(self) -> Jet:
+        """The variance over the mean, less 1."""
+        return self._dispersion_jet() * self._mu
+
     def mean(self, rate: float = 0.0) -> Jet:
-        mu = Jet.predictor(self.index, 0, self.width).exp()
         if not rate:
-            return mu
-        return mu * np.exp(-rate) * (self._dispersion_jet() * mu * -np.expm1(-rate) + 1.0) ** -1
+            return self._mu * 1.0  # a copy, which the caller may change
+        return self._mu * np.exp(-rate) * (self._excess * -np.expm1(-rate) + 1.0) ** -1
 
     def variance(self) -> Jet:
-        mu = self.mean()
-        return mu * (self._dispersion_jet() * mu + 1.0)
+        return self._mu * (self._excess + 1.0)

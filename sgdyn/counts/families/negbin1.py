@@ -1,6 +1,6 @@
 """NB1: the negative binomial whose variance is a constant multiple of its mean."""
 
-from functools import cached_property
+from pandas.util import cache_readonly
 
 from sgdyn._base.types import Flags, Floats
 from sgdyn.counts.families.family import NOT_OVERDISPERSED, Family
@@ -26,7 +26,7 @@ class NegativeBinomial1(Family):
         """Return the excess of the residuals' variance over the mean, as a share of the mean."""
         return max(float(weights @ ((counts - means) ** 2 - counts) / (weights @ means)), 0)
 
-    @cached_property
+    @cache_readonly
     def _as_nb2(self) -> Linked:
         index = Jet.predictor(self.index, 0, self.width)
         alpha = self._dispersion_jet() * (-index).exp(_LARGEST_LOG_RATIO)

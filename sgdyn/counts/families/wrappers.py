@@ -1,10 +1,10 @@
 """Distributions made from another: in other predictors, without zeros, or with more of them."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from pandas.util import cache_readonly
 from scipy.special import expit, log_expit
 
 from sgdyn._base.types import Flags, Floats, Integers
@@ -67,7 +67,7 @@ class Truncated(Modified):
 
     lowest = 1
 
-    @cached_property
+    @cache_readonly
     def zero_and_rest(self) -> tuple[Jet, Jet]:
         """The base's log chance of a zero, and of any other count."""
         zero, beyond, upper = self.base.split(np.zeros(len(self)))

@@ -9,6 +9,7 @@ from scipy.special import ndtri
 from sgdyn._base.types import Floats
 from sgdyn.counts.families.distribution import Distribution
 from sgdyn.counts.fit.dependence import intersect, pair_sums, ranges_at_independence
+from sgdyn.counts.joint.bracket import count_pairs
 from sgdyn.counts.joint.law import COPULA
 from sgdyn.counts.likelihood.count_likelihood import CountLikelihood
 
@@ -71,4 +72,4 @@ def _residual_moments(chunk: CountLikelihood, margins: Sequence[Distribution]) -
 def _pair_correlations(moments: Floats) -> Floats:
     centred = moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:]) / moments[0, 0]
     sizes = np.sqrt(np.maximum(np.diag(centred), 1e-150))
-    return (centred / np.outer(sizes, sizes))[np.triu_indices(len(sizes), 1)]
+    return np.array([centred[j, k] / (sizes[j] * sizes[k]) for j, k in count_pairs(len(sizes))])

@@ -169,8 +169,13 @@ def probe_independence(frozen: SecondStep) -> Probe:
 
 def ranges_at_independence(mixing: Sequence[Kernel]) -> Floats:
     """Return each pair's valid range with the other pairs at zero, shape (pairs, 2)."""
-    ends, pairs = [kernel.extremes() for kernel in mixing], count_pairs(len(mixing))
-    return np.array([Corners([ends[j], ends[k]], np.zeros(1)).ranges()[0] for j, k in pairs])
+    ends = [kernel.extremes() for kernel in mixing]
+    # The bracket is 1 + omega * product, so the largest product of each sign sets a bound.
+    sizes = [
+        [np.fmax.reduce(products, None, initial=0), np.fmin.reduce(products, None, initial=0)]
+        for products in (ends[j][:, None] * ends[k] for j, k in count_pairs(len(mixing)))
+    ]
+    return [-1, 1] / np.abs(sizes)
 
 
 def latent_products(frozen: SecondStep) -> Floats:
@@ -269,4 +274,5 @@ def pair_sums(chunk: CountLikelihood, values: Sequence[Floats]) -> Floats:
 
 def intersect(ranges: Sequence[Floats]) -> Floats:
     """Return what the chunks' ranges have in common, shape (pairs, 2)."""
-    return np.column_stack([np.max(ranges, axis=0)[:, 0], np.min(ranges, axis=0)[:, 1]])
+    lows, highs = np.transpose(ranges)
+    return np.array([lows.max(axis=1), highs.min(axis=1)]).T

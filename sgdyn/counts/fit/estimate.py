@@ -60,7 +60,8 @@ class Estimate:
     @property
     def without_dependence(self) -> Floats:
         """The parameters of the `independent` fit, with zeros for the pairs."""
-        return np.pad(self.independent.x, (0, len(self.solution.x) - len(self.independent.x)))
+        margins = self.independent.x
+        return np.concatenate([margins, np.zeros(len(self.solution.x) - len(margins))])
 
     @cached_property
     def rotation(self) -> Floats:

@@ -6,7 +6,7 @@
    Keep that fit if it is no worse.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -73,7 +73,8 @@ def fit_margin(
 
 def margin_limits(likelihood: CountLikelihood) -> Floats:
     """Return the lower and upper limits of one count's parameters."""
-    limits = np.repeat([[-np.inf], [np.inf]], likelihood.parameters.size, axis=1)
+    limits = np.empty((2, likelihood.parameters.size))
+    limits[0], limits[1] = -np.inf, np.inf
     if likelihood.equation.has_scalar_dispersion:
         limits[:, likelihood.parameters.first("dispersion")] = dispersion_limits(likelihood)
     return limits
@@ -137,26 +138,31 @@ class Pilot(NamedTuple):
         return self.x if start is None else np.append(start, self.x[len(start) :])
 
 
-def fit_pilot(likelihood: CountLikelihood, start: Floats | None) -> Pilot | None:
-    """Fit a share of the rows, if there are so many that this pays, and if it goes well."""
-    sample = likelihood.sample
-    if len(sample) <= 4 * _LEAST_PILOT_ROWS:
-        return None
-    rows = sample.subsample(max(int(_PILOT_SHARE * len(sample)), _LEAST_PILOT_ROWS))
-    pilot = replace(likelihood, sample=rows)
-    with suppress(NoOptimum):
-        solution, _ = fit_margin(pilot, _START_ITERATIONS, start, final=False)
-        # A pilot that lacks a rare category's events sends its coefficient far away.
-        if solution.converged and solution.iterations < _ROUGH_ITERATIONS:
-            return Pilot(pilot, solution.x)
-    return None
+def fit_pilots(likelihood: CountLikelihood, start: Floats | None) -> Iterator[Pilot]:
+    """Fit ever larger shares of the rows, if there are so many that this pays.
+
+    Each starts from the last, and those that go badly are passed over.
+    """
+    sizes, size = [], len(likelihood.sample)
+    while size > 4 * _LEAST_PILOT_ROWS:
+        sizes.append(size := max(int(_PILOT_SHARE * size), _LEAST_PILOT_ROWS))
+    x = start
+    for size in reversed(sizes):
+        part = replace(likelihood, sample=likelihood.sample.subsample(size))
+        with suppress(NoOptimum):
+            solution, _ = fit_margin(part, _START_ITERATIONS, x, final=False)
+            # A pilot that lacks a rare category's events sends its coefficient far away.
+            if solution.converged and solution.iterations < _ROUGH_ITERATIONS:
+                pilot = Pilot(part, solution.x)
+                x = pilot.completing(start)
+                yield pilot
 
 
 def _first_point(likelihood: CountLikelihood, limits: Floats, start: Floats | None) -> Point:
     """Evaluate the first of these that works: the given start, a pilot fit, a Poisson fit."""
     equation, is_whole = likelihood.equation, start is not None and len(start) == limits.shape[1]
-    if not is_whole and (pilot := fit_pilot(likelihood, start)):
-        start = pilot.completing(start)
+    if not is_whole and (pilots := list(fit_pilots(likelihood, start))):
+        start = pilots[-1].completing(start)
     if start is not None:
         start = start if len(start) == limits.shape[1] else _with_dispersion(likelihood, start)
         if is_plausible(point := likelihood.evaluate(np.clip(start, *limits)), likelihood):

@@ -10,7 +10,7 @@ from sgdyn._base.types import Floats
 from sgdyn.counts.families.double_poisson import DoublePoisson
 from sgdyn.counts.families.negbin import NegativeBinomial
 from sgdyn.counts.fit.extra_zeros import fit_with_zeros
-from sgdyn.counts.fit.margins import NoOptimum, Pilot, dispersion_limits, fit_margin, fit_pilot
+from sgdyn.counts.fit.margins import NoOptimum, Pilot, dispersion_limits, fit_margin, fit_pilots
 from sgdyn.counts.fit.separation import MarginFit, hold_infinite_parts
 from sgdyn.counts.fit.sqp import Newton, Solution, side_by_side
 from sgdyn.counts.likelihood.count_likelihood import CountLikelihood
@@ -154,10 +154,11 @@ def _choose_family(margin: CountLikelihood, maxiter: int) -> tuple[MarginFit, Fa
             start = (fit.rotation @ fit.solution.x)[candidate.parameters.of_count(0)["mean"]]
             is_unadjusted = "leverage" not in fit.likelihood.sample.regressors[0]
             if family is NegativeBinomial and fit.solution.converged and is_unadjusted:
-                pilot = fit_pilot(margin.modified(family=DoublePoisson), start)
-                if pilot and (gain := _overwhelming_gain(fit, pilot)):
-                    return fit, FamilyChoice(gain, False, False, estimated=True)
-                start = pilot.completing(start) if pilot else start
+                coefficients = start
+                for pilot in fit_pilots(margin.modified(family=DoublePoisson), coefficients):
+                    if gain := _overwhelming_gain(fit, pilot):
+                        return fit, FamilyChoice(gain, False, False, estimated=True)
+                    start = pilot.completing(coefficients)
     if any(fit.solution.converged for fit in fits.values()):
         fits = {family: fit for family, fit in fits.items() if fit.solution.converged}
     negbin, double = (

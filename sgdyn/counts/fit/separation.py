@@ -15,6 +15,7 @@ import numpy as np
 from sgdyn._base.types import Flags, Floats
 from sgdyn.counts.fit.margins import NoOptimum, checked, maximize_from
 from sgdyn.counts.fit.sqp import Solution
+from sgdyn.counts.likelihood.blocks import is_definite
 from sgdyn.counts.likelihood.count_likelihood import CountLikelihood, Point
 
 # On a slope towards infinity Newton's method ends with a large variance for some row's predictor,
@@ -115,6 +116,10 @@ def find_separation(
     (regressors,) = sample.regressors
     blocks, free = likelihood.parameters.of_count(0), limits[0] < limits[1]
     block, design = blocks[role], regressors[role]
+    # No row of an orthonormal design has a greater squared length.
+    longest = np.count_nonzero(free[block]) * sample.weights.sum()
+    if role == "mean" and is_definite(-point.hessian[block, block], longest / _WEAK_VARIANCE):
+        return None
     places = block.start + np.flatnonzero(free[block])
     design = design if free[block].all() else design[free[block]]
     # Each column moves one of this predictor's coefficients. The mean's follow the others' moves,
@@ -126,8 +131,6 @@ def find_separation(
         moves[followers] = -np.linalg.lstsq(curvatures[:, followers], curvatures[:, places])[0]
     information, directions = np.linalg.eigh(-moves.T @ point.hessian @ moves)
     information = np.maximum(np.abs(information), 1e-300)
-    # No row of an orthonormal design has a greater squared length.
-    longest = len(design) * likelihood.sample.weights.sum()
     weak = information * _WEAK_VARIANCE < longest
     if not weak.any():
         return None

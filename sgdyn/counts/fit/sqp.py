@@ -74,7 +74,8 @@ def side_by_side(solutions: Sequence[Solution]) -> Solution:
 class _Step:
     direction: Floats
     multipliers: Floats  # of the watched constraints
-    at_limit: Integers  # -1 or 1 for a parameter that the step takes to its lower or upper limit
+    # -1 or 1 for a parameter that the step takes to its lower or upper limit; None if there is none
+    at_limit: Integers | None
     residual: float
 
     def is_short(self, x: Floats) -> bool:
@@ -96,13 +97,10 @@ class Newton:
         self._free = limits[0] < limits[1]
         tied = likelihood.restrictions
         self._open = None if tied is None else open_directions(self._free, tied)[self._free]
-        self._limited = np.nonzero(np.isfinite(limits) & self._free)
-        sides, positions = self._limited
-        self._limit_normals = np.eye(len(self._free))[positions] * (1 - 2 * sides)[:, None]
-        self._all_free = bool(self._free.all())
+        self._all_free = all(self._free.tolist())
         self._watched: Integers = np.empty(0, np.intp)
         self._multipliers: Floats = np.empty(0)
-        self._at_limit: Integers = np.zeros(len(self._free), np.intp)
+        self._at_limit: Integers | None = None
         self._penalty = 0.0
 
     @np.errstate(all="ignore")
@@ -161,8 +159,8 @@ class Newton:
         values, jacobian, curvature = self._likelihood.constraints(
             point.x, self._watched, self._multipliers
         )
-        normals, free = jacobian[self._multipliers > 0], self._free
-        if self._at_limit.any():
+        normals, free = jacobian[self._multipliers > 0] if len(values) else jacobian, self._free
+        if self._at_limit is not None:
             normals = np.vstack([normals, np.eye(len(point.x))[self._at_limit != 0]])
         lagrangian = point.hessian + curvature
         if (basis := self._open) is not None:
@@ -181,25 +179,29 @@ class Newton:
             # Most steps of a count alone are plain Newton steps, for which the rest is overhead.
             whitened = point.gradient @ self._root
             direction = self._root @ whitened
-            low, high = self._limits
-            if ((low <= (moved := point.x + direction)) & (moved <= high)).all():
-                residual = float(whitened @ whitened)
-                return _Step(direction, values, np.zeros(len(low), np.intp), residual)
-        sides, positions = self._limited
-        room = np.abs(point.x[positions] - self._limits[self._limited])
+            moved = point.x + direction
+            if moved.tolist() == self._within_limits(moved).tolist():
+                return _Step(direction, values, None, float(whitened @ whitened))
+        sides, positions = np.nonzero(np.isfinite(self._limits) & self._free)
+        room = np.abs(point.x[positions] - self._limits[sides, positions])
         values = np.concatenate([values, room])
-        normals = np.concatenate([self._jacobian, self._limit_normals])
+        inwards = np.eye(len(point.x))[positions] * (1 - 2 * sides)[:, None]
+        normals = np.concatenate([self._jacobian, inwards])
         direction, multipliers, size = constrained_step(self._root, point.gradient, values, normals)
         reached = multipliers[len(self._watched) :] > 0
-        at_limit = np.zeros(len(point.x), np.intp)
-        at_limit[positions[reached]] = 2 * sides[reached] - 1
+        at_limit = None
+        if reached.any():
+            at_limit = np.zeros(len(point.x), np.intp)
+            at_limit[positions[reached]] = 2 * sides[reached] - 1
         residual = size + float(multipliers @ np.abs(values))
         return _Step(direction, multipliers[: len(self._watched)], at_limit, residual)
 
+    def _within_limits(self, x: Floats) -> Floats:
+        return np.minimum(np.maximum(x, self._limits[0]), self._limits[1])
+
     def _move(self, x: Floats, step: _Step, fraction: float = 1.0) -> Floats:
-        low, high = self._limits
-        moved = np.minimum(np.maximum(x + fraction * step.direction, low), high)
-        if fraction < 1 or not step.at_limit.any():
+        moved = self._within_limits(x + fraction * step.direction)
+        if fraction < 1 or step.at_limit is None:
             return moved
         return np.select([step.at_limit < 0, step.at_limit > 0], list(self._limits), moved)
 
@@ -232,7 +234,7 @@ class Newton:
         if not trial.is_finite or trial.violation > max(point.violation, _LARGEST_NEW_VIOLATION):
             return False
         # The penalty must exceed the multipliers, or a violation would pay for itself.
-        needed = 1.5 * step.multipliers.sum()
+        needed = 1.5 * sum(step.multipliers.tolist())
         penalty = max(needed, (needed + self._penalty) / 2)
         promised = point.gradient @ step.direction + penalty * point.violation
         gained = trial.loglike - point.loglike + penalty * (point.violation - trial.violation)

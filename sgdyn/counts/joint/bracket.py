@@ -25,8 +25,9 @@ def pair_matrix(values: Floats, n_counts: int) -> Floats:
 
     Any further axis of `values` follows the matrix's two.
     """
-    matrix = np.ones((n_counts, n_counts, *np.shape(values)[1:]))
-    matrix[~np.eye(n_counts, dtype=bool)] = 0
+    matrix = np.zeros((n_counts, n_counts, *np.shape(values)[1:]))
+    for k in range(n_counts):
+        matrix[k, k] = 1
     for (j, k), value in zip(count_pairs(n_counts), values, strict=False):
         matrix[j, k] = matrix[k, j] = value
     return matrix

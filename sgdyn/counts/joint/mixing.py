@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
+from pandas.util import cache_readonly
 
 from sgdyn._base.types import Floats, Integers
 from sgdyn._native import count_kernels
@@ -133,7 +134,7 @@ class Laplace(Kernel):
             self._scale = self._loading_over_transform**-1
         self._log_transform = margin.log_laplace(1.0)
 
-    @cached_property
+    @cache_readonly
     def _loading_over_transform(self) -> Jet:
         # The variance goes first: its sums include the mean's.
         return self.margin.variance() ** -0.5 * (self.margin.mean(1.0) - self.margin.mean())
@@ -162,8 +163,8 @@ class Laplace(Kernel):
         if self.standardized:
             return np.ones(len(self.margin))
         # A count that cannot vary correlates with nothing.
-        loading = np.nan_to_num(self._loading_over_transform.value, posinf=0, neginf=0)
-        return loading * np.exp(self._log_transform.value)
+        loading = self._loading_over_transform.value
+        return np.where(np.isfinite(loading), loading, 0) * np.exp(self._log_transform.value)
 
     def moments(self) -> tuple[Floats, Floats]:
         first = self._log_transform.value

@@ -1,5 +1,7 @@
 """Small matrices, by calls that cost less than the checks around scipy's own."""
 
+import math
+
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
@@ -14,6 +16,12 @@ def block_diag(*blocks: Floats) -> Floats:
         whole[row : row + len(block), column : column + block.shape[1]] = block
         row, column = row + len(block), column + block.shape[1]
     return whole
+
+
+def is_definite(matrix: Floats, least: float) -> bool:
+    """Tell whether all of a symmetric matrix's eigenvalues are above `least`."""
+    factor, failed = dpotrf(matrix - least * np.eye(len(matrix)))
+    return not failed and math.isfinite(factor[-1, -1])
 
 
 def definite_inverse(matrix: Floats, least_share: float = 0.0) -> Floats | None:

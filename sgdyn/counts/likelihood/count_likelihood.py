@@ -15,7 +15,7 @@ import joblib
 import numpy as np
 
 from sgdyn._base.parallel import single_threaded_blas, thread_map
-from sgdyn._base.types import Flags, Floats, Integers
+from sgdyn._base.types import Floats, Integers
 from sgdyn._native import gram_kernels
 from sgdyn.counts.families.distribution import Distribution
 from sgdyn.counts.families.equation import Equation
@@ -32,7 +32,10 @@ Outcome = TypeVar("Outcome")
 RowTerms = tuple[Floats, Floats, Floats]
 
 # Chunks depend on the model alone, so that no sum depends on the number of threads.
-_MOST_CHUNK_ROWS, _CHUNK_CELLS = 16384, 2**20  # the cells keep a chunk's arrays near 8 MB
+_MOST_CHUNK_ROWS, _CHUNK_CELLS = 32768, 2**20  # the cells keep a chunk's arrays near 8 MB
+_LEAST_CHUNK_ROWS = (
+    8192  # with fewer, threads spend more time waiting for each other than they save
+)
 _WATCHED_ROWS = 48  # rows whose constraints Newton's method hears of at a time; few ever bind
 
 
@@ -84,8 +87,8 @@ class CountLikelihood:
     def parameters(self) -> ParameterMap:
         """Where each count's parameters lie, and the pairs'."""
         parts = zip(self.equations, self.sample.regressors, strict=True)
-        widths = [equation.widths(regressors) for equation, regressors in parts]
-        return ParameterMap(widths, len(self.pairs), self.pair_width)
+        widths = tuple(tuple(equation.widths(given).items()) for equation, given in parts)
+        return _shared_map(widths, len(self.pairs), self.pair_width)
 
     @property
     def varies(self) -> bool:
@@ -243,7 +246,7 @@ class CountLikelihood:
     def sum_runs(self, terms: RowTerms, ends: Integers) -> tuple[Floats, Floats, Floats]:
         """Return the log-likelihood, gradient and Hessian of the rows up to each of `ends`."""
         (loglikes, gradient, hessian), weights = terms, self.sample.weights
-        totals = np.add.reduceat(weights * loglikes, [0, *ends[:-1]])
+        totals = np.add.reduceat(weights * loglikes, [0, *ends.tolist()[:-1]])
         scores, curvatures = self.assemble(gradient * weights, hessian, ends)
         if self.two_step:
             curvatures[:, self.parameters.margins, self.parameters.dependence] = 0
@@ -292,6 +295,8 @@ class CountLikelihood:
     @cached_property
     def _chunk_rows(self) -> int:
         n_chunks = -(-len(self.sample) // self.most_chunk_rows)
+        if len(self.sample) >= (n_chunks + 1) * _LEAST_CHUNK_ROWS:
+            n_chunks += n_chunks % 2  # cores come in pairs
         return -(-len(self.sample) // n_chunks)
 
     def evaluate_chunk(self, x: Floats) -> Point:
@@ -380,13 +385,15 @@ class CountLikelihood:
 
     def assemble(self, gradient: Floats, hessian: Floats, ends: Integers) -> tuple[Floats, Floats]:
         """Sum per-row derivatives in the predictors into a gradient and Hessian for each run."""
-        totals, upper = gram_kernels.assemble(self.predictors, gradient, hessian, ends)
-        return totals, np.where(_lower_triangle(totals.shape[1]), upper.mT, upper)
+        return gram_kernels.assemble(self.predictors, gradient, hessian, ends)
 
 
-@lru_cache(maxsize=16)
-def _lower_triangle(size: int) -> Flags:
-    return np.tri(size, dtype=bool)
+@lru_cache(maxsize=64)
+def _shared_map(
+    widths: tuple[tuple[tuple[str, int], ...], ...], n_pairs: int, pair_width: int
+) -> ParameterMap:
+    """Every chunk of every pass has its own likelihood, but they can all use one map."""
+    return ParameterMap(list(map(dict, widths)), n_pairs, pair_width)
 
 
 def spread_points(points: Floats, rows_each: int | Integers) -> Floats:

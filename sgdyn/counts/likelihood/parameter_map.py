@@ -42,6 +42,7 @@ class ParameterMap:
         for pair in range(n_pairs):
             self._append(pair, {"dependence": pair_width})
         self.dependence = slice(self.margins.stop, self.size)  # all the pairs' parameters
+        self._places = {block[:2]: place for place, block in enumerate(self.blocks)}
 
     def _append(self, owner: int, widths: Mapping[str, int]) -> tuple[slice, slice]:
         first_param, first_block = self.size, len(self.blocks)
@@ -70,11 +71,11 @@ class ParameterMap:
 
     def coefficients(self, x: Floats, position: int) -> dict[str, Floats]:
         """Return one count's coefficients by role, as `Equation.distribution` takes them."""
-        return {role: x[params] for role, params in self.of_count(position).items()}
+        return {role: x[params] for role, _, params in self.blocks[self.count_predictors[position]]}
 
     def predictor(self, role: str, owner: int = 0) -> int:
         """Return a predictor's place in `blocks`."""
-        return [block[:2] for block in self.blocks].index((role, owner))
+        return self._places[role, owner]
 
     def first(self, role: str, owner: int = 0) -> int:
         """Return the place of a predictor's first parameter, which may be its only one."""

@@ -27,10 +27,12 @@ class Jet:
     @classmethod
     def predictor(cls, values: Floats, position: int, width: int) -> "Jet":
         """Return one of the predictors themselves, or a constant if it lies beyond `width`."""
-        jet = cls(np.zeros((1 + width + width**2, len(values))), width)
-        jet.data[0] = values
-        jet.gradient[position : position + 1] = 1
-        return jet
+        data = np.empty((1 + width + width**2, len(values)))
+        data[0] = values
+        if width:
+            data[1:] = 0
+            data[1 + position : min(2 + position, 1 + width)] = 1
+        return cls(data, width)
 
     @property
     def value(self) -> Floats:
@@ -64,13 +66,16 @@ class Jet:
         if not isinstance(other, Jet):
             return Jet(self.data * other, self.width)
         product = Jet(self.data * other.value, self.width)
-        product.data[1:] += other.data[1:] * self.value
-        cross = self.gradient[:, None] * other.gradient
-        product.hessian[:] += cross + cross.transpose(1, 0, 2)
+        if self.width:
+            product.data[1:] += other.data[1:] * self.value
+            cross = self.gradient[:, None] * other.gradient
+            product.hessian[:] += cross + cross.transpose(1, 0, 2)
         return product
 
     def __pow__(self, exponent: float) -> "Jet":
         power = self.value**exponent
+        if not self.width:
+            return Jet(power[None], 0)
         return self.compose(power, exponent * power / self.value, (exponent - 1) / self.value)
 
     def exp(self, ceiling: float = np.inf) -> "Jet":
@@ -126,6 +131,8 @@ class Jet:
 
     def compose(self, value: Floats, slope: Floats, bend: Floats | float) -> "Jet":
         """Apply f, given f, f' and bend = f'' / f', which stays finite where f'' would overflow."""
+        if not self.width:
+            return Jet(value[None], 0)
         result = Jet(np.empty_like(self.data), self.width)
         result.data[0] = value
         np.multiply(self.data[1:], slope, out=result.data[1:])
