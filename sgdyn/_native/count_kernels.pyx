@@ -8,6 +8,7 @@ from sgdyn._native.vecmath cimport Input, Output, vexp, vlog
 
 cdef enum:
     TABULATED = 128  # most counts are smaller, so what depends on them alone is kept in a table
+    SHORT_SUM = 24  # up to this count the lower tail is tried first, as it has few terms
     UNSERVED = 2  # in place of a tail's side, 0 or 1, until the tail has been computed
 
 cdef double LEAST_COMPLEMENT = 1e-3  # a smaller upper tail is not taken as one minus the lower

@@ -22,12 +22,32 @@ cdef inline void multiply(int n, Input left, Input right, Output out) noexcept n
         out[i] = left[i] * right[i]
 
 
-cdef inline double dot(int n, Input left, Input right) noexcept nogil:
-    cdef double total = 0
+cdef inline void dot_four(
+    int n, Input a, Input w, Input x, Input y, Input z, Output out
+) noexcept nogil:
+    """The products of one vector with four. A single sum would wait for each of its additions."""
+    cdef double aw = 0, ax = 0, ay = 0, az = 0
     cdef int i
     for i in range(n):
-        total += left[i] * right[i]
-    return total
+        aw, ax, ay, az = aw + a[i] * w[i], ax + a[i] * x[i], ay + a[i] * y[i], az + a[i] * z[i]
+    out[0], out[1], out[2], out[3] = aw, ax, ay, az
+
+
+cdef void add_sums(
+    int n, const double* weights, const double** columns, int n_columns, double* out,
+    Py_ssize_t stride,
+) noexcept nogil:
+    """Add each column's weighted sum to its place in `out`."""
+    cdef double[4] sums
+    cdef int a = 0, j, last = n_columns - 1
+    while a < n_columns:
+        dot_four(
+            n, weights, columns[a], columns[min(a + 1, last)], columns[min(a + 2, last)],
+            columns[min(a + 3, last)], sums,
+        )
+        for j in range(min(4, n_columns - a)):
+            out[(a + j) * stride] += sums[j]
+        a += 4
 
 
 cdef inline bint all_zero(int n, Input values) noexcept nogil:
@@ -94,7 +114,7 @@ def assemble(
     is one parameter. Only the upper triangles of the per-row Hessians are read.
     """
     cdef Py_ssize_t start = 0, run = 0, n_rows = gradient.shape[1], n_runs = ends.shape[0]
-    cdef int a, p, q, n, n_predictors = len(designs)
+    cdef int a, p, q, n, n_left, n_right, n_predictors = len(designs)
     cdef int[::1] first = np.zeros(n_predictors + 1, np.intc)
     for p in range(n_predictors):
         first[p + 1] = first[p] + (1 if designs[p] is None else len(designs[p]))
@@ -118,29 +138,28 @@ def assemble(
     cdef double[:, ::1] total = results[0]
     cdef double[:, :, ::1] curvature = results[1]
     cdef double* out
+    cdef const double* weights
+    cdef const double** left
+    cdef const double** right
     with nogil:
         while start < n_rows:
             while ends[run] <= start:
                 run += 1
             n = <int>min(ends[run] - start, BLOCK)
             for p in range(n_predictors):
-                for a in range(first[p], first[p + 1]):
-                    total[run, a] += dot(n, columns[a], &gradient[p, start])
+                left, n_left = columns + first[p], first[p + 1] - first[p]
+                add_sums(n, &gradient[p, start], left, n_left, &total[run, first[p]], 1)
                 for q in range(p, n_predictors):
-                    if all_zero(n, &hessian[p, q, start]):  # as between counts fitted apart
+                    weights, out = &hessian[p, q, start], &curvature[run, first[p], first[q]]
+                    right, n_right = columns + first[q], first[q + 1] - first[q]
+                    if all_zero(n, weights):  # as between counts fitted apart
                         continue
-                    out = &curvature[run, first[p], first[q]]
-                    if columns[first[q]] == &ONES[0]:
-                        for a in range(first[p + 1] - first[p]):
-                            out[a * size] += dot(n, columns[first[p] + a], &hessian[p, q, start])
-                    elif columns[first[p]] == &ONES[0]:
-                        for a in range(first[q + 1] - first[q]):
-                            out[a] += dot(n, columns[first[q] + a], &hessian[p, q, start])
+                    if right[0] == &ONES[0]:
+                        add_sums(n, weights, left, n_left, out, size)
+                    elif left[0] == &ONES[0]:
+                        add_sums(n, weights, right, n_right, out, 1)
                     else:
-                        add_products(
-                            n, &hessian[p, q, start], columns + first[p], first[p + 1] - first[p],
-                            columns + first[q], first[q + 1] - first[q], out, size,
-                        )
+                        add_products(n, weights, left, n_left, right, n_right, out, size)
             for a in range(size):
                 if columns[a] != &ONES[0]:
                     columns[a] += n

@@ -29,7 +29,8 @@ if host_machine.cpu_family() == 'x86_64' and msvc
 elif host_machine.cpu_family() == 'x86_64'
   avx2 = ['-mavx2', '-mfma']
   avx512 = ['-mavx512f', '-mavx512dq', '-mavx512cd', '-mavx512bw', '-mavx512vl']
-  widest = cc.get_supported_arguments('-mprefer-vector-width=512')
+  # Under its generic tuning gcc loads a vector again for each product that it enters.
+  widest = cc.get_supported_arguments('-mprefer-vector-width=512', '-mtune=icelake-server')
   levels += {'avx2': avx2, 'avx512': avx2 + avx512 + widest}
 endif
 

@@ -11,11 +11,19 @@
 #
 # Each factor is kept as a line in n whose coefficients stay finite at alpha = 0. Curves carry the
 # derivatives in alpha; those in log(mu) have closed forms.
+#
+# Below a small count it is quicker to add up the tail's few terms, and to take C from their sum.
 
 cdef enum:
     FRACTIONS = 16  # rows that advance together
     STEPS_PER_CHECK = 4  # of convergence, which costs about as much as a step
     MOST_STEPS = 160  # a slower fraction costs more than the quadrature
+
+cdef enum:  # the methods, in the order in which they are tried
+    SUM_BELOW
+    FRACTION_BELOW
+    FRACTION_ABOVE
+    N_METHODS
 
 cdef double FRACTION_TOLERANCE = 1e-13  # on the change over STEPS_PER_CHECK; far less then remains
 
@@ -58,6 +66,11 @@ cdef inline Curve over_line(double alpha, double k) noexcept nogil:
     return Curve(inverse, -rate * inverse, 2.0 * rate * rate * inverse)
 
 
+cdef inline Curve reciprocal(Curve a) noexcept nogil:
+    cdef double inverse = 1.0 / a.value, rate = a.slope * inverse
+    return Curve(inverse, -rate * inverse, (2.0 * rate * rate - a.curvature * inverse) * inverse)
+
+
 cdef inline void step_fractions(
     Fractions* block, double n, bint upper, bint derivatives
 ) noexcept nogil:
@@ -95,17 +108,14 @@ cdef void start_fractions(Fractions* block, bint upper) noexcept nogil:
     cdef Curve s, first
     cdef double y
     cdef int i
-    for i in range(block.size, FRACTIONS):  # spare lanes repeat the first
-        block.count[i], block.alpha[i], block.mu[i] = block.count[0], block.alpha[0], block.mu[0]
     for i in range(FRACTIONS):
-        y, s = block.count[i], over_line(block.alpha[i], block.mu[i])
+        y, s = block.count[i], lane(block.shrink, i)
         if upper:
             first = scaled(shifted(scaled(s, y + 1.0 - block.mu[i]), 1.0), (y + 1.0) / (y + 2.0))
         else:
             first = product(
                 shifted(scaled(s, block.mu[i] - y), 1.0), over_line(block.alpha[i], 1.0)
             )
-        set_lane(block.shrink, i, s, True)
         set_lane(block.tops[0], i, Curve(1.0, 0.0, 0.0), True)
         set_lane(block.tops[1], i, first, True)
         set_lane(block.bottoms[0], i, Curve(0.0, 0.0, 0.0), True)
@@ -115,15 +125,11 @@ cdef void start_fractions(Fractions* block, bint upper) noexcept nogil:
 
 cdef inline bint check_fractions(Fractions* block, bint derivatives) noexcept nogil:
     """Divide through by the last denominator, which leaves C, and tell if all have converged."""
-    cdef Curve bottom, inverse, value, change
-    cdef double rate, unit
+    cdef Curve inverse, value, change
+    cdef double unit
     cdef int i, settled = 0
     for i in range(FRACTIONS):
-        bottom = lane(block.bottoms[1], i)
-        inverse.value = 1.0 / bottom.value
-        rate = bottom.slope * inverse.value
-        inverse.slope = -rate * inverse.value
-        inverse.curvature = (2.0 * rate * rate - bottom.curvature * inverse.value) * inverse.value
+        inverse = reciprocal(lane(block.bottoms[1], i))
         value = product(lane(block.tops[1], i), inverse)
         change = plus(value, -1.0, lane(block.value, i))
         block.change[i] = fabs(change.value / value.value)
@@ -160,17 +166,48 @@ cdef void converge_fractions(Fractions* block, bint upper, bint derivatives) noe
             return
 
 
+cdef void sum_below(Fractions* block) noexcept nogil:
+    """Find C from R(k) = P(Y < k) / P(Y = k), as R(k + 1) = (R(k) + 1) P(Y = k) / P(Y = k + 1)."""
+    cdef double[FRACTIONS] odds
+    cdef double most = 0.0, alpha
+    cdef Curve last, ratio
+    cdef int i, k
+    for i in range(FRACTIONS):
+        odds[i], block.change[i] = block.alpha[i] + 1.0 / block.mu[i], 0.0
+        set_lane(block.value, i, Curve(0.0, 0.0, 0.0), True)
+    for i in range(FRACTIONS):
+        most = max(most, block.count[i])
+    for k in range(<int>most):
+        for i in range(FRACTIONS):
+            last, alpha = lane(block.value, i), block.alpha[i]
+            ratio = product(Curve(odds[i], 1.0, 0.0), scaled(over_line(alpha, k), k + 1.0))
+            ratio = product(shifted(last, 1.0), ratio)
+            block.value[0][i] = ratio.value if k < block.count[i] else last.value
+            block.value[1][i] = ratio.slope if k < block.count[i] else last.slope
+            block.value[2][i] = ratio.curvature if k < block.count[i] else last.curvature
+    for i in range(FRACTIONS):
+        set_lane(block.value, i, scaled(reciprocal(lane(block.value, i)), block.count[i]), True)
+
+
 cdef void serve_fractions(
-    Fractions* block, bint upper, bint derivatives, const double[:] log_mass, double[:, ::1] out,
+    Fractions* block, int method, const double[:] log_mass, double[:, ::1] out,
     unsigned char[::1] sides,
 ) noexcept nogil:
     """Write the jets of `tail_ratios` for the rows that converge, and empty the block."""
+    cdef bint upper = method == FRACTION_ABOVE
     cdef double[7][FRACTIONS] jets
     cdef double[FRACTIONS] covered  # the mass at the count and in this tail
     cdef double y, alpha, mu, s, sign = 1.0 if upper else -1.0, inverse, rate, line, by_index
     cdef Curve value
     cdef int i, k
-    converge_fractions(block, upper, derivatives)
+    for i in range(block.size, FRACTIONS):  # spare lanes repeat the first
+        block.count[i], block.alpha[i], block.mu[i] = block.count[0], block.alpha[0], block.mu[0]
+    for i in range(FRACTIONS):
+        set_lane(block.shrink, i, over_line(block.alpha[i], block.mu[i]), True)
+    if method == SUM_BELOW:
+        sum_below(block)
+    else:
+        converge_fractions(block, upper, out.shape[0] > 1)
     for i in range(FRACTIONS):
         covered[i] = log_mass[block.rows[min(i, block.size - 1)]]
     for i in range(FRACTIONS):
@@ -197,30 +234,32 @@ cdef void serve_fractions(
     block.size = 0
 
 
+cdef inline bint suits(int method, double y, double mu, double alpha) noexcept nogil:
+    if not 1e-43 < mu < 1e43:  # no product overflows
+        return False
+    if method == SUM_BELOW:
+        return 0.0 < y <= SHORT_SUM and is_tabulated(y)
+    # A fraction's terms cancel on the wrong side of the mean.
+    return y + 1.0 >= mu if method == FRACTION_ABOVE else 0.0 < y <= mu + 1.0 + alpha * mu
+
+
 cdef void negbin_tail_ratios(
-    const double[::1] counts, const double[::1] index, const double[::1] alpha,
+    const double[::1] counts, const double[::1] means, const double[::1] alpha,
     const double[:] log_mass, double[:, ::1] out, unsigned char[::1] sides,
 ) noexcept nogil:
-    """Serve the rows that are still UNSERVED and that a fraction suits: from below, then above."""
+    """Serve the rows that are still UNSERVED and that one of the methods suits."""
     cdef Fractions block
     cdef Py_ssize_t row
-    cdef double y, mu, gap
-    cdef bint derivatives = out.shape[0] > 1
-    cdef int upper
-    for upper in range(2):
+    cdef int method
+    for method in range(N_METHODS):
         block.size = 0
         for row in range(counts.shape[0]):
-            if sides[row] != UNSERVED or not fabs(index[row]) < 100.0:  # no product overflows
+            if sides[row] != UNSERVED or not suits(method, counts[row], means[row], alpha[row]):
                 continue
-            y, mu = counts[row], vexp(index[row])
-            gap = (y + upper - mu) / (1.0 + alpha[row] * mu)
-            # A fraction's terms cancel on the wrong side of the mean.
-            if (gap < 0.0 if upper else gap > 1.0) or not (upper or y):
-                continue
-            block.rows[block.size], block.count[block.size] = row, y
-            block.alpha[block.size], block.mu[block.size] = alpha[row], mu
+            block.rows[block.size], block.count[block.size] = row, counts[row]
+            block.alpha[block.size], block.mu[block.size] = alpha[row], means[row]
             block.size += 1
             if block.size == FRACTIONS:
-                serve_fractions(&block, upper, derivatives, log_mass, out, sides)
+                serve_fractions(&block, method, log_mass, out, sides)
         if block.size:
-            serve_fractions(&block, upper, derivatives, log_mass, out, sides)
+            serve_fractions(&block, method, log_mass, out, sides)

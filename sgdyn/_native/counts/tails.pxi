@@ -2,7 +2,6 @@
 # integrated, with Gregory's end corrections, at a cost that does not grow with the mean.
 
 cdef enum:
-    SHORT_SUM = 24  # up to this count the lower tail is tried first, as it has few terms
     LONGEST_TAIL = 192  # a longer tail is integrated, to bound the cost
     SMOOTH_FROM = 40  # smaller counts feel the singularity of y log(y), and are never integrated
     STRIDE = 16  # counts that are computed together, in the vector lanes
@@ -182,6 +181,7 @@ def tail_ratios(
     result, flags = np.zeros((7 if derivatives else 1, n)), np.full(n, UNSERVED, np.uint8)
     cdef double[:, ::1] out = result
     cdef unsigned char[::1] upper = flags
+    cdef const double[::1] means = exponential(index) if form == NEGBIN_FORM else index
     cdef Series series
     cdef Tail tail
     cdef double a, t, share
@@ -193,7 +193,7 @@ def tail_ratios(
             elif counts[i] == 0.0 and log_mass[i] < -LEAST_COMPLEMENT:
                 out[0, i], upper[i] = -INFINITY, False
         if form == NEGBIN_FORM:
-            negbin_tail_ratios(counts, index, dispersion, log_mass, out, upper)
+            negbin_tail_ratios(counts, means, dispersion, log_mass, out, upper)
         start_series(&series, form)
         for i in range(n):
             if upper[i] != UNSERVED:
