@@ -6,7 +6,7 @@ import keyword
 import re
 import unicodedata
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -40,6 +40,7 @@ from sgdyn._base.formula_engine import (
 from sgdyn._base.limits import REGRESSORS, Width
 from sgdyn._base.plain_sums import plain_design, summed_names
 from sgdyn._base.types import Flags
+from sgdyn._base.wording import first_columns
 
 # What a formula may take from the user's script and have saved with a result.
 _CONSTANT_TYPES = {bool, int, float, str, type(None), pd.Timestamp, pd.Timedelta, pd.Period}
@@ -136,6 +137,10 @@ class Terms:
             for name, value in variables.items()
         }
         return terms, matrix
+
+    def borrowing(self, context: Context) -> Self:
+        """Return the terms with the caller's functions in place of those that saving dropped."""
+        return replace(self, context={**context, **self.context})
 
     def evaluate(self, data: pd.DataFrame) -> pd.DataFrame:
         """Evaluate the formula on new rows, refusing a category that the sample lacked."""
@@ -350,5 +355,5 @@ def _failure(formula: str, error: Exception, data: pd.DataFrame) -> ValueError:
     if reason.startswith("Length of values"):
         hints.append("Make each variable a column of the data, so that its rows are matched.")
     if isinstance(error.__cause__, NameError) and len(data.columns):
-        hints.append(f"The columns begin {', '.join(map(show, data.columns[:8]))}.")
+        hints.append(f"The columns begin {first_columns(data)}.")
     return ValueError(" ".join([f"Cannot evaluate the formula {formula!r}.", reason, *hints]))

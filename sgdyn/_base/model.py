@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from statsmodels.base.model import GenericLikelihoodModel
 
-from sgdyn._base.checks import require_unique, show
+from sgdyn._base.checks import require_data, require_unique, show
 from sgdyn._base.types import Floats
 
 _HEADING = 18  # characters, about twice a coefficient's
@@ -100,5 +100,4 @@ class Model(GenericLikelihoodModel):
         return vector
 
     def _require_data(self) -> None:
-        if self.endog is None:
-            raise ValueError("This needs the data, which remove_data has dropped.")
+        require_data(self.endog)

@@ -14,14 +14,14 @@ from scipy.special import bernoulli, factorial
 from sgdyn._base.types import Floats, Integers
 
 # Gives terms of shape (values, points), from each point's row and its whole number.
-Terms = Callable[[Integers, Floats], Floats]
+Summands = Callable[[Integers, Floats], Floats]
 
 _NODES = 24  # terms on a panel; they fit a bell across six standard deviations
 _SHORTEST_PANEL = 128  # in a shorter one the rounded nodes would crowd together at the ends
 _TOLERANCE = 1e-10  # of a polynomial's last coefficients, as a share of the whole sum
 
 
-def range_sums(terms: Terms, low: Floats, high: Floats, panel: Floats) -> Floats:
+def range_sums(terms: Summands, low: Floats, high: Floats, panel: Floats) -> Floats:
     """Return each row's sums from `low` to at least `high`, shape (values, rows).
 
     `panel` is the longest panel to try in each row, and 0 takes every term. Lone jumps are found,
@@ -60,7 +60,7 @@ def expected_terms(low: Floats, high: Floats, panel: Floats) -> float:
 
 
 def _on_panels(
-    terms: Terms, rows: Integers, starts: Floats, lengths: Floats
+    terms: Summands, rows: Integers, starts: Floats, lengths: Floats
 ) -> tuple[Floats, Floats]:
     """Return each panel's sum and a bound on its error, each of shape (values, panels)."""
     distinct, kinds = np.unique(lengths, return_inverse=True)

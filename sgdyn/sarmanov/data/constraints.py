@@ -15,6 +15,7 @@ from scipy.linalg import qr
 from sgdyn._base.checks import show
 from sgdyn._base.linear_text import read_linear, unknown_name
 from sgdyn._base.types import Floats
+from sgdyn._base.wording import list_names
 from sgdyn.counts.families.equation import FAMILIES
 from sgdyn.sarmanov.data.count_spec import CountSpec
 from sgdyn.sarmanov.data.support import TIED_MU, TIED_STEPS, require_support
@@ -178,7 +179,7 @@ def _independent(rows: Floats, names: Sequence[str]) -> tuple[Floats, Floats]:
     misses = np.abs(matrix @ np.linalg.lstsq(matrix, values, _REPEATED)[0] - values)[:, 0]
     if (missed := misses > _REPEATED * np.abs(values).max()).any():
         involved = [show(names[int(place)]) for place in np.flatnonzero(matrix[missed].any(axis=0))]
-        about = f" on {', '.join(involved[:5])}{' and others' * (len(involved) > 5)}"
+        about = f" on {list_names(involved)}"
         raise ValueError(f"The constraints{about * bool(involved)} contradict each other.")
     root, order = qr(matrix.T, mode="r", pivoting=True)
     kept = np.sort(order[: (np.abs(np.diag(root)) > _REPEATED).sum()])

@@ -103,8 +103,7 @@ class DataLayout:
         if used.any():
             complete = data if used.all() else data[used]
             designs = [
-                replace(terms, context={**context, **terms.context}).evaluate(complete).to_numpy()
-                for terms in self.terms
+                terms.borrowing(context).evaluate(complete).to_numpy() for terms in self.terms
             ]
             if counts:
                 values = np.hstack([inputs.read_counts(side, complete, context) for side in sides])

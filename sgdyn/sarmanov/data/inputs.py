@@ -1,7 +1,6 @@
 """Users' tables, vectors and per-count options, brought to one form."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -152,8 +151,7 @@ def learn_counts(left: str, data: pd.DataFrame, context: Context) -> tuple[Terms
 
 def read_counts(left: Terms, data: pd.DataFrame, context: Context) -> pd.DataFrame:
     """Evaluate a left side on new rows. `context` has the functions that saving dropped."""
-    left = replace(left, context={**context, **left.context})
-    return left.evaluate(_as_numbers(left.formula, data))
+    return left.borrowing(context).evaluate(_as_numbers(left.formula, data))
 
 
 def _as_numbers(left: str, data: pd.DataFrame) -> pd.DataFrame:
