@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from operator import call
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from sgdyn._base.checks import require_integer
-from sgdyn._base.parallel import Progress
+from sgdyn._base.parallel import Progress, run_tasks
 from sgdyn._base.plots import figure
 from sgdyn._base.randomness import as_generator
 from sgdyn._base.summary import PrintsSummary, Summary
 from sgdyn._base.tables import Sentences, Table
-from sgdyn._base.types import Seed
+from sgdyn._base.types import Floats, Integers, Seed
 from sgdyn._native import hmm_kernels
 from sgdyn.hmm.analysis.residuals import first_autocorrelation
 from sgdyn.hmm.bayes.prior import GroupPrior
 from sgdyn.hmm.components.support import require_support
+from sgdyn.hmm.existence.distinct import find_distinct
 from sgdyn.hmm.existence.verdict import GroupTest
 from sgdyn.hmm.ml_results import MLResults
 from sgdyn.hmm.mle.folds import held_out
@@ -274,56 +277,33 @@ def select_groups(
     """
     if not isinstance(model, StrategicGroupHMM):
         raise TypeError("select_groups takes a StrategicGroupHMM; for a result, pass its .model.")
-    if isinstance(k_groups, Iterable):
-        k_groups = [require_integer("k_groups", k, 1, hmm_kernels.MOST_GROUPS) for k in k_groups]
     given = {"k_groups": k_groups, "dynamics": dynamics, "covariance": covariance, "family": family}
-    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    varied = [
-        name for name, value in options.items() if name == "k_groups" or not np.isscalar(value)
-    ]
-    choices = [
-        [value] if np.isscalar(value) else dict.fromkeys(value) for value in options.values()
-    ]
-    rivals = [
-        model.with_options(**dict(zip(options, each, strict=True))) for each in product(*choices)
-    ]
-    if not rivals:
-        raise ValueError("There is no model to fit: k_groups, or a list of rivals, is empty.")
-    if len({rival.has_density for rival in rivals}) > 1:
-        raise ValueError(
-            "family mixes a density with the probabilities of counts, whose likelihoods cannot be "
-            "compared. Give 'normal' and 't', or count families."
-        )
-    for rival in rivals if marginal_likelihood else ():
+    rivals, varied = _rival_models(model, given)
+    for rival in rivals.values() if marginal_likelihood else ():
         require_support(["fit_gibbs"], rival.family, rival.dynamics)
     generator = as_generator(rng)
     untouched = copy.deepcopy(generator)
     n_firms = model.observed.likelihood.panel.n_firms
     folds = min(require_integer("folds", folds, 0), n_firms)
-    fold_of_firm = generator.permutation(n_firms) % folds if folds > 1 else None
+    folds *= folds > 1
+    fold_of_firm = generator.permutation(n_firms) % max(folds, 1)
 
     rows: dict[Any, dict[str, float]] = {}
-    results, scores, notes = {}, {}, []
-    with Progress(len(rivals), "Models", disp) as progress:
-        for rival, seed in zip(rivals, generator.spawn(len(rivals)), strict=True):
-            key = tuple(getattr(rival, name) for name in varied)
-            label = key if len(key) > 1 else key[0]
+    fits, notes = {}, []
+    with Progress(len(rivals) * (1 + folds), "Fits", disp) as progress:
+        for (label, rival), seed in zip(rivals.items(), generator.spawn(len(rivals)), strict=True):
             try:
                 fit_rng = copy.deepcopy(untouched)
                 record, maxima = find_maxima(rival.spec, rival.observed, fit_rng, n_jobs, False)
             except CollapseError as error:
                 rows[label] = {"n_params": rival.nparams}
                 notes.append(f"{_spell(label)}: {error}")
+                progress.advance(1 + folds)
                 continue
-            results[label] = result = MLResults(rival, record)
-            rows[label] = _table_row(result, record)
+            result = MLResults(rival, record)
+            fits[label], rows[label] = _Fit(result, maxima, seed.spawn(folds)), _row(result, record)
             if not result.converged:
                 notes.append(f"{_spell(label)}: the fit has not converged.")
-            if fold_of_firm is not None:
-                panel, likelihood = rival.observed
-                likelihood = replace(likelihood, n_jobs=n_jobs)
-                scores[label] = held_out(likelihood, maxima, fold_of_firm, seed, progress)
-                scores[label] += rival.spec.log_jacobian(panel)
             if marginal_likelihood:
                 draws = rival.fit_gibbs(prior=prior, rng=seed, n_jobs=n_jobs, disp=False)
                 evidence = draws.log_marginal_likelihood(rng=seed, n_jobs=n_jobs, disp=False)
@@ -331,24 +311,100 @@ def select_groups(
                 if not draws.converged:
                     notes.append(f"{_spell(label)}: the chains behind log marg. have not mixed.")
             progress.advance()
-    if not results:
-        raise CollapseError(" ".join(notes))
+        if not fits:
+            raise CollapseError(" ".join(notes))
+        scores = _cross_validate(fits, fold_of_firm, n_jobs, progress) if folds else {}
 
+    results = {label: fit.result for label, fit in fits.items()}
+    test = _test_groups(list(results.values()))
+    table = pd.DataFrame(rows.values(), pd.Index(list(rows)).set_names(varied))
+    return GroupSelection(_with_verdicts(table, scores, results, test), results, notes, test)
+
+
+def _rival_models(
+    model: StrategicGroupHMM, given: dict[str, Any]
+) -> tuple[dict[Any, StrategicGroupHMM], list[str]]:
+    """Return a labelled model for each mix of some options, and the options that labels hold."""
+    options = {name: value for name, value in given.items() if value is not None}
+    if isinstance(sizes := options["k_groups"], Iterable):
+        most = hmm_kernels.MOST_GROUPS
+        options["k_groups"] = [require_integer("k_groups", k, 1, most) for k in sizes]
+    varied = [
+        name for name, value in options.items() if name == "k_groups" or not np.isscalar(value)
+    ]
+    choices = [
+        [value] if np.isscalar(value) else dict.fromkeys(value) for value in options.values()
+    ]
+    rivals = {}
+    for choice in product(*choices):
+        rival = model.with_options(**dict(zip(options, choice, strict=True)))
+        label = tuple(getattr(rival, name) for name in varied)
+        rivals[label if len(label) > 1 else label[0]] = rival
+    if not rivals:
+        raise ValueError("There is no model to fit: k_groups, or a list of rivals, is empty.")
+    if len({rival.has_density for rival in rivals.values()}) > 1:
+        raise ValueError(
+            "family mixes a density with the probabilities of counts, whose likelihoods cannot be "
+            "compared. Give 'normal' and 't', or count families."
+        )
+    return rivals, varied
+
+
+class _Fit(NamedTuple):
+    """A rival's fit, the maxima from which its folds are searched, and each fold's generator."""
+
+    result: MLResults
+    maxima: list[Floats]
+    generators: list[np.random.Generator]
+
+
+def _cross_validate(
+    fits: dict[Any, _Fit], fold_of_firm: Integers, n_jobs: int, progress: Progress
+) -> dict[Any, Floats]:
+    """Return each model's log-likelihood of each firm, under a fit without the firm's fold.
+
+    The folds of all models are one queue, the longest first, so that no thread waits for another.
+    The test for distinct groups needs one thread only, and is worked out beside them.
+    """
+    labels = sorted(fits, key=lambda label: -fits[label].result.model.nparams)
+    models = [fits[label].result.model for label in labels]
+    panel, spec = models[0].observed.likelihood.panel, models[0].spec
+    tasks: list[Callable[[], Any]] = []
+    tasks.append(partial(find_distinct, panel, spec.emission, spec.time_effects))
+    for label, model in zip(labels, models, strict=True):
+        score = partial(held_out, model.observed.likelihood, fits[label].maxima, progress)
+        tasks += [
+            partial(score, np.flatnonzero(fold_of_firm == number), generator)
+            for number, generator in enumerate(fits[label].generators)
+        ]
+    by_fold = iter(run_tasks(call, tasks, n_jobs)[1:])
+    scores = {}
+    for label, model in zip(labels, models, strict=True):
+        scores[label] = model.spec.log_jacobian(model.observed.panel)
+        for number in range(len(fits[label].generators)):
+            scores[label][fold_of_firm == number] += next(by_fold)
+    return scores
+
+
+def _with_verdicts(
+    table: pd.DataFrame, scores: dict[Any, Floats], results: dict[Any, MLResults], test: GroupTest
+) -> pd.DataFrame:
+    """Add the columns that rest on all the fits together."""
+    nobs = next(iter(results.values())).nobs
+    penalty = table.n_params * np.log(max(nobs / test.design_effect, 2))
+    table = table[sorted(table, key=lambda name: name != "llf")]
+    table.insert(
+        list(table).index("icl") + 1, "typology", penalty - 2 * table.llf / test.design_effect
+    )
     if scores:
         leader = max(scores.values(), key=lambda firms: np.nan_to_num(firms.sum(), nan=-np.inf))
-        for label, firms in scores.items():
-            spread = np.sqrt(n_firms) * np.std(firms - leader, ddof=1)
-            rows[label] |= {"heldout": firms.sum(), "heldout_se": spread}
-    columns = list(rows[next(iter(results))])
-    table = pd.DataFrame(rows.values(), pd.Index(list(rows)).set_names(varied), columns)
-    test = _test_groups(list(results.values()))
-    effective_rows = max(model.nobs / test.design_effect, 2)
-    typology = -2 * table.llf / test.design_effect + table.n_params * np.log(effective_rows)
-    table.insert(columns.index("icl") + 1, "typology", typology)
+        by_firm = np.array([scores.get(label, np.nan * leader) for label in table.index])
+        table["heldout"] = by_firm.sum(axis=1)
+        table["heldout_se"] = np.sqrt(len(leader)) * np.std(by_firm - leader, axis=1, ddof=1)
     bic = table.bic.where(table.index.get_level_values("k_groups") == _recommend(test, results))
     decided = _lacks_numbers(results) or not np.isnan(test.pvalue)
     table.insert(0, "recommended", (bic.rank(method="first") == 1) & decided)
-    return GroupSelection(table, results, notes, test)
+    return table
 
 
 def _test_groups(results: list[MLResults]) -> GroupTest:
@@ -359,7 +415,7 @@ def _test_groups(results: list[MLResults]) -> GroupTest:
     return next(matching, ranked[0]).test_groups()
 
 
-def _table_row(result: MLResults, record: MLRecord) -> dict[str, float]:
+def _row(result: MLResults, record: MLRecord) -> dict[str, float]:
     likelihood = replace(result.model.observed.likelihood, n_jobs=record.n_jobs)
     correlations, _ = first_autocorrelation(likelihood, record.values)
     return {

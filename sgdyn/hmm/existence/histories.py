@@ -25,7 +25,7 @@ class Histories:
         Whether a row is there and enters the likelihood. One in an overlap does so only once.
     patterns, pattern : ndarray
         The distinct sets of seen variables, and which of them each row has.
-    shock, fitted : (step, stretch) ndarray
+    shock, origin : (step, stretch) ndarray
         As in `HistoryRows`.
     kind : (step, stretch) ndarray
         Rows of one kind are equally hard to predict, by how much of their past is known.
@@ -62,7 +62,7 @@ class Histories:
         self.present = self.n_seen > 0
         self.counted = on_grid(np.arange(len(source)) < len(steps))
         self.shock = on_grid(rows.shock[source])
-        self.fitted = on_grid(rows.fitted[source])
+        self.origin = on_grid(rows.origin[source])
         self.firm = rows.firm[source[examples]]
         self.volatility = _volatility(rows)[self.firm]
 

@@ -41,15 +41,15 @@ class HistoryRows:
         With NaN in missing cells.
     firm, period : (row,) ndarray
     controls : (row, control) ndarray
-    fitted : (row,) ndarray
-        Each row's group in the user's fit. It plays no part in finding the distinct groups.
+    origin : (row,) ndarray
+        Each row's step in the panel.
     """
 
     values: Floats
     firm: Integers
     period: Integers
     controls: Floats
-    fitted: Integers
+    origin: Integers
 
     def keep(self, which: Flags | Integers) -> Self:
         """Return some of the rows, with their firms numbered from 0."""

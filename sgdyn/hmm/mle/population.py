@@ -2,6 +2,7 @@
 
 from bisect import bisect, insort
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
@@ -19,6 +20,8 @@ _PARENTS, _FAVOUR = 20, 1.4
 # Maxima that group all but this share of the rows alike are one *family*, which has one parent.
 _FAMILY = 0.06
 _MOST_FAMILIAR = 100  # Runs seldom come back to a maximum further down the list.
+_WAITS = [(rank + 1) ** _FAVOUR for rank in range(_PARENTS)]
+_rank = attrgetter("rank")
 
 
 @dataclass(eq=False)
@@ -37,10 +40,8 @@ class Mode:
     found: int = 1
     iterations: int = 0
 
-    @property
-    def rank(self) -> tuple[bool, float]:
-        """A key that sorts the best first."""
-        return self.thin, -self.loglike
+    def __post_init__(self) -> None:
+        self.rank = self.thin, -self.loglike  # a key that sorts the best first
 
     @property
     def to_beat(self) -> float:
@@ -78,10 +79,6 @@ def describe(likelihood: PanelLikelihood, engine: hmm_kernels.Engine, values: Fl
     return Mode(
         values, loglike, emission.sizes(totals), is_thin(likelihood, values, totals, groups)
     )
-
-
-def _rank(mode: Mode) -> tuple[bool, float]:
-    return mode.rank
 
 
 def find_twin(modes: list[Mode], loglike: float, sizes: Floats) -> Mode | None:
@@ -160,7 +157,8 @@ class Population:
         A newcomer is furthest behind, so each family is soon taken to its top.
         """
         members = self.members
-        rank = min(range(len(members)), key=lambda i: (members[i].tries + 2) * (i + 1) ** _FAVOUR)
+        turns = [(member.tries + 2) * wait for member, wait in zip(members, _WAITS, strict=False)]
+        rank = turns.index(min(turns))
         members[rank].tries += 1
         mates = members[:rank] + members[rank + 1 :] or members
         return members[rank], mates[int(len(mates) * rng.random() ** _FAVOUR)]

@@ -63,15 +63,15 @@ def test_overlaps_and_margins():
 
 
 def test_a_fold_is_scored_under_the_other_firms_own_maximum(likelihood):
-    rng, fold = np.random.default_rng(3), np.arange(30) % 2
+    rng = np.random.default_rng(3)
     rivals = search.search(likelihood, 16, rng, 1, Progress()).rivals
-    scores = folds.held_out(likelihood, rivals, fold, rng, Progress())
+    scores = folds.held_out(likelihood, rivals, Progress(), np.arange(0, 30, 2), rng)
     training, testing = (
         likelihood.on(likelihood.panel.select(np.arange(j, 30, 2))) for j in (1, 0)
     )
     near = search.search_near(training, rivals, rng, Progress()).modes[0]
     assert near.loglike > training.loglike(rivals[0]) + 5
-    assert scores[fold == 0].sum() < testing.loglike(rivals[0]) - 5
+    assert scores.sum() < testing.loglike(rivals[0]) - 5
 
 
 @pytest.mark.slow
