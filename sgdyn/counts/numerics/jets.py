@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sgdyn._base.types import Flags, Floats
+from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._native import count_kernels
 
 
@@ -48,6 +48,11 @@ class Jet:
     def hessian(self) -> Floats:
         """Shape (width, width, rows)."""
         return self.data[1 + self.width :].reshape(self.width, self.width, self.data.shape[1])
+
+    def take(self, rows: slice | Integers) -> "Jet":
+        """Return some of the rows, which may repeat."""
+        data = self.data[:, rows] if isinstance(rows, slice) else self.data.take(rows, axis=1)
+        return Jet(data, self.width)
 
     def __neg__(self) -> "Jet":
         return Jet(-self.data, self.width)
