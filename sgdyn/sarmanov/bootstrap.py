@@ -13,12 +13,12 @@ from sgdyn._base.parallel import Progress, single_threaded_blas
 from sgdyn._base.saving import State
 from sgdyn._base.types import Floats
 from sgdyn._base.uncertainty import INTERVALS, Uncertainty
+from sgdyn._base.wording import counted, list_names
 from sgdyn.counts.fit.estimate import Estimate
 from sgdyn.counts.joint.law import KERNELS
 from sgdyn.sarmanov.inference.absorbed_record import AbsorbedEstimate
 from sgdyn.sarmanov.inference.bootstrap_record import BootstrapRecord
 from sgdyn.sarmanov.inference.fit_record import FitRecord
-from sgdyn.sarmanov.inference.infinite_limits import list_names
 from sgdyn.sarmanov.results import SarmanovResults
 
 # In a larger sample the errors are so small that an effect is linear in them, and is not
@@ -173,7 +173,7 @@ class SarmanovBootstrap(SarmanovResults, kind="sarmanov-bootstrap"):
         name = _NAMES[self.method].format(units=units, n=resampled.scheme.n_units, m=self.m)
         refit = "with a finite optimum is refitted in full"
         if self.k_steps:
-            refit = f"takes {self.k_steps} constrained Newton step{'s' * (self.k_steps > 1)}"
+            refit = f"takes {counted(self.k_steps, 'constrained Newton step')}"
         yield (
             f"Standard errors, p-values and {resampled.interval.replace('_', '-')} intervals come "
             f"from {name}. Each resample {refit}, and t is over the resamples' standard error."

@@ -12,10 +12,10 @@ from sgdyn._base.summary import Summary
 from sgdyn._base.tables.estimates import estimates_frame, estimates_table
 from sgdyn._base.types import Floats
 from sgdyn._base.uncertainty import Uncertainty
+from sgdyn._base.wording import list_names
 from sgdyn.sarmanov.data.count_data import CountData
 from sgdyn.sarmanov.data.count_spec import CountSpec
 from sgdyn.sarmanov.inference.fit_record import Carry, FitRecord
-from sgdyn.sarmanov.inference.infinite_limits import list_names
 from sgdyn.sarmanov.predict.changes import Jump, RegressorChanges
 from sgdyn.sarmanov.predict.effect_place import EffectPlace
 from sgdyn.sarmanov.predict.laws import is_unbounded

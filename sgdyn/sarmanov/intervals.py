@@ -21,7 +21,7 @@ from sgdyn.sarmanov.predict.row_slopes import row_slopes
 _CELLS_PER_BATCH = 2**17  # so that the rows' moves stay in the cache
 
 # Some predictors, each with the derivatives in it of some predictions, shape (rows, columns)
-Slopes = list[tuple[NamedPredictor, Floats]]
+PredictorSlopes = list[tuple[NamedPredictor, Floats]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -161,7 +161,7 @@ def _averaging_weights(rows: Rows, agg_weights: Any) -> Floats:
     return weights / weights.sum()
 
 
-def _slopes(predictor: Predictor, params: Floats, errors: Floats) -> Iterator[Slopes]:
+def _slopes(predictor: Predictor, params: Floats, errors: Floats) -> Iterator[PredictorSlopes]:
     """Yield the derivatives of the predictions' columns: of each count's, or of all at once."""
     spec, rows, which = predictor.spec, predictor.rows, predictor.which
     if not predictor.is_by_count:
@@ -177,7 +177,7 @@ def _slopes(predictor: Predictor, params: Floats, errors: Floats) -> Iterator[Sl
 
 
 def _averaged(
-    designs: list[Floats], slopes: Slopes, moves: Floats, weights: Floats
+    designs: list[Floats], slopes: PredictorSlopes, moves: Floats, weights: Floats
 ) -> tuple[Floats, Floats]:
     """Return the errors of the columns' averages, and their shifts along the last of `moves`."""
     moved = np.sum(
@@ -190,7 +190,9 @@ def _averaged(
     return np.linalg.norm(moved[:-1], axis=0)[None], moved[-1:]
 
 
-def _row_by_row(designs: list[Floats], slopes: Slopes, moves: Floats) -> tuple[Floats, Floats]:
+def _row_by_row(
+    designs: list[Floats], slopes: PredictorSlopes, moves: Floats
+) -> tuple[Floats, Floats]:
     """Return each prediction's error, and its shift along the last of `moves`."""
     errors, shifts = np.empty((2, *slopes[0][1].shape))
     size = _CELLS_PER_BATCH // (len(slopes) * max(len(moves), errors.shape[1])) + 1

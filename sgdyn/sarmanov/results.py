@@ -266,7 +266,8 @@ class SarmanovResults(Results, kind="sarmanov"):
         """Test linear hypotheses one by one, as in statsmodels, under any printed name."""
         test_at = self._test_along_step("t_test", r_matrix, args, kwargs)
         stepped = self._uncertainty.shifts.any()
-        return SpanningContrast(test_at(0), test_at(1)) if stepped else test_at(0)
+        test = SpanningContrast(test_at(0), test_at(1)) if stepped else test_at(0)
+        return self._labelled(test, r_matrix)
 
     def wald_test(self, r_matrix: Any, *args: Any, **kwargs: Any) -> ContrastResults:
         """Test linear hypotheses jointly, as in statsmodels, under any printed name."""

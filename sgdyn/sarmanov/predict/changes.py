@@ -19,7 +19,7 @@ from sgdyn.sarmanov.data.data_layout import DataLayout
 _FIRST_ROWS = 1000  # few enough to cost nothing
 
 # New contents of some columns, by (design, column): one value for all rows, or one a row
-Columns = dict[tuple[int, int], Floats]
+ColumnsByPlace = dict[tuple[int, int], Floats]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Slope:
     """A continuous regressor: the columns' derivatives in it, and its own values."""
 
     name: str
-    derivatives: Columns
+    derivatives: ColumnsByPlace
     values: Floats
 
 
@@ -36,12 +36,12 @@ class Jump:
     """A discrete change of `size` units, from one content of some columns to another."""
 
     name: str
-    before: Columns
-    after: Columns
+    before: ColumnsByPlace
+    after: ColumnsByPlace
     size: float = 1.0
 
 
-def with_columns(rows: Rows, columns: Columns) -> Rows:
+def with_columns(rows: Rows, columns: ColumnsByPlace) -> Rows:
     """Return the rows with some columns of their designs replaced."""
     designs = list(rows.designs)
     for design in {design for design, _ in columns}:
@@ -101,7 +101,7 @@ class RegressorChanges:
                     same = [other for other in names if other.startswith(factor[0])]
                     levels += [other for other in same if ":" not in other]
                 places_off = [at for level in levels for at in self._places(level, designs)]
-                off: Columns = dict.fromkeys(places_off, np.zeros(1))
+                off: ColumnsByPlace = dict.fromkeys(places_off, np.zeros(1))
                 yield Jump(name, off, off | dict.fromkeys(places, np.ones(1)))
             elif count and _is_count(sample):
                 before, after = (dict.fromkeys(places, values + step) for step in (-1, 1))
@@ -115,9 +115,9 @@ class RegressorChanges:
         names = self._layout.regressor_names
         return [(design, names[design].index(name)) for design in designs if name in names[design]]
 
-    def _evaluate(self, variable: str, designs: Any, values: Any) -> Columns:
+    def _evaluate(self, variable: str, designs: Any, values: Any) -> ColumnsByPlace:
         """Return the columns of the designs that read a variable, with it at other values."""
-        columns: Columns = {}
+        columns: ColumnsByPlace = {}
         for design in designs:
             terms = self._layout.terms[design]
             if variable in columns_used(terms.formula, self._frame):

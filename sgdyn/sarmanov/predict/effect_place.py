@@ -11,7 +11,7 @@ from sgdyn._base.types import Flags, Floats
 from sgdyn.counts.numerics.jets import Jet
 from sgdyn.sarmanov.data.count_rows import Rows
 from sgdyn.sarmanov.data.count_spec import CountSpec
-from sgdyn.sarmanov.predict.changes import Columns, Jump, Slope, with_columns
+from sgdyn.sarmanov.predict.changes import ColumnsByPlace, Jump, Slope, with_columns
 from sgdyn.sarmanov.predict.targets import Target
 
 # Rows at a limit are within about 1e-8 of it. An effect that moves by more, relative to its size
@@ -43,7 +43,7 @@ class EffectPlace:
             self._rows = replace(first, designs=designs, offsets=offsets, exposures=exposures)
         self.weights = self._rows.weights / self._rows.weights.sum()
 
-    def _with(self, columns: Columns) -> Rows:
+    def _with(self, columns: ColumnsByPlace) -> Rows:
         reduced = {at: self._reduce(values) for at, values in columns.items()}
         return with_columns(self._rows, reduced)
 
@@ -82,7 +82,7 @@ class EffectPlace:
             # A column that moves alike in all rows, as most do, needs only these averages.
             averages = jet.gradient @ self.weights
             bends = {k: self._average(self._rows, target, jet.hessian[k]) for k in bent}
-        start: tuple[Columns, Floats, Floats] | None = None
+        start: tuple[ColumnsByPlace, Floats, Floats] | None = None
         for change, of_change in zip(changes, moves, strict=True):
             if isinstance(change, Jump):
                 # A factor's categories all start from its baseline.
@@ -125,7 +125,9 @@ class EffectPlace:
             )
         return jet.log()
 
-    def _level(self, params: Floats, target: Target, columns: Columns) -> tuple[Floats, Floats]:
+    def _level(
+        self, params: Floats, target: Target, columns: ColumnsByPlace
+    ) -> tuple[Floats, Floats]:
         """Return a target with some columns replaced, and the gradient of its average."""
         rows = self._with(columns)
         jet = self._jet(params, target, rows, ())
@@ -152,7 +154,7 @@ class EffectPlace:
                     yield predictor, block.params.start + column, self._reduce(derivative) * scale
 
 
-def _are_equal(first: Columns, second: Columns) -> bool:
+def _are_equal(first: ColumnsByPlace, second: ColumnsByPlace) -> bool:
     return first.keys() == second.keys() and all(
         np.array_equal(values, second[at]) for at, values in first.items()
     )

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sgdyn._base.checks import show
+from sgdyn._base.linear_text import linear_form
 from sgdyn.counts.joint.events import AtLeast, Event, Joined
 
 _MOST_LETTERS = 2000  # room for any event that a person writes, and none for a runaway parser
 _LARGEST_WEIGHT = 10**6  # times a count of 1e9, it is still a whole number in floating point
-_LARGEST_BOUND = 2**52
+_LARGEST_BOUND = 2**52  # beyond any sum of counts, and still a whole number in floating point
 # How pandas, R, Stata and word processors spell the operators. "&" binds as loosely as "and".
 _SPELLINGS = {
     r"\N{GREATER-THAN OR EQUAL TO}": ">=",
@@ -108,22 +109,9 @@ def _not_negative(total: Sum) -> AtLeast:
 
 
 def _sum(node: ast.expr, n_counts: int) -> Sum:
-    total = np.full(n_counts + 1, Fraction(0))
-    match node:
-        case ast.Name(name):
-            total[int(name[1:])] = Fraction(1)
-            return total
-        case ast.Constant(int() | float() as number):
-            total[-1] = Fraction(str(number))
-            return total
-        case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, part):
-            return _sum(part, n_counts) * (-1 if type(sign) is ast.USub else 1)
-        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.Div() as operator, right):
-            first, second = _sum(left, n_counts), _sum(right, n_counts)
-            if isinstance(operator, ast.Add | ast.Sub):
-                return first + second if type(operator) is ast.Add else first - second
-            if type(operator) is ast.Mult and not (first[:-1].any() and second[:-1].any()):
-                return first * second[-1] if first[:-1].any() else second * first[-1]
-            if type(operator) is ast.Div and second[-1] and not second[:-1].any():
-                return first / second[-1]
-    raise _Unreadable("Counts can only be added, subtracted, and multiplied or divided by numbers.")
+    try:
+        return linear_form(node, {f"_{k}": k for k in range(n_counts)}, Fraction)
+    except SyntaxError:
+        raise _Unreadable(
+            "Counts can only be added, subtracted, and multiplied or divided by numbers."
+        ) from None

@@ -123,7 +123,6 @@ class Predictor:
                 return means
             if self.which in PARTS:
                 return np.column_stack([PARTS[self.which](law).value for law in laws])
-        if not nudges:
             law = law_of_rows(spec, params, rows)
             # Later calls differentiate, and must not meet the kink at the bound.
             self._shrinkage = law.shrinkage if isinstance(law, SarmanovLaw) else np.ones(1)
@@ -214,8 +213,5 @@ def _read_given(names: list[str], rows: Rows, given: Any) -> tuple[Rows, dict[in
     complete = present([known], len(rows))
     for name, values in zip(given, known.T, strict=True):
         complete &= ~rows.impossible(names.index(name), values)
-    if rows.effects is not None:
-        always_zero = np.isneginf(rows.effects[:, list(map(names.index, given))])
-        complete &= ~(always_zero & (known > 0)).any(axis=1)
     by_position = dict(zip(map(names.index, given), known[complete].T, strict=True))
     return rows.keeping(complete), by_position
