@@ -191,7 +191,7 @@ class SarmanovResults(Results, kind="sarmanov"):
         """The log-likelihood of the same model with an intercept alone in each predictor."""
         data = self.model.observed
         if data.panel:
-            data = CountData.prepare(self._spec, replace(data.rows, effects=None), None)
+            data = CountData(self._spec, replace(data.rows, effects=None), None)
         likelihood = replace(
             data.likelihood, n_jobs=self._record.n_jobs, two_step=self.fit_method == "two_step"
         )
