@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -13,6 +14,11 @@ ROOT = Path(__file__).resolve().parents[1]
 if not any((ROOT / "sgdyn" / "_native" / f"cpu{end}").exists() for end in EXTENSION_SUFFIXES):
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 matplotlib.use("Agg")
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the modules and the tests, which last the whole run."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

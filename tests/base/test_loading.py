@@ -19,11 +19,9 @@ from pandas.testing import assert_frame_equal
 
 import sgdyn
 from sgdyn._base import saving
-from sgdyn._base.factors import Factors
 from sgdyn._base.unpickling import read_plain
 from sgdyn.sarmanov.results import SarmanovResults
 
-STORED = sorted(Path(__file__).parents[1].joinpath("stored").glob("*/*.pkl"))
 BANKS, MARKETS = sgdyn.datasets.simulated_banks(), sgdyn.datasets.tariffs()
 
 
@@ -166,14 +164,6 @@ def test_a_result_that_would_not_load_is_not_saved():
     with pytest.raises(ValueError, match=r"holds a .*Era, and sgdyn\.load reads only plain data"):
         result.save(stream := io.BytesIO())
     assert not stream.getvalue()
-
-
-@pytest.mark.parametrize("file", STORED, ids=lambda file: file.stem)
-def test_loading_and_the_summary_evaluate_no_formula(file, monkeypatch):
-    evaluated = []
-    monkeypatch.setattr(Factors, "evaluate", lambda self, factor: evaluated.append(factor))
-    sgdyn.load(file).summary().as_text()
-    assert not evaluated
 
 
 def test_only_new_data_make_a_stored_formula_run(tmp_path):

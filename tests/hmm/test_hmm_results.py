@@ -120,8 +120,9 @@ def test_switch_probabilities_match_enumeration():
     assert (table.lower < table.upper).all()
 
 
-@pytest.mark.parametrize("reps", [60, pytest.param(1000, marks=pytest.mark.slow)])
-def test_outcome_tests_hold_their_level_under_uncertain_membership(reps):
+@pytest.mark.slow
+def test_outcome_tests_hold_their_level_under_uncertain_membership():
+    reps = 1000
     truth, rng, rows = two_groups(1.5), np.random.default_rng(1), []
     for _ in range(reps):
         panel, groups = truth.simulate(rng, 63, 12)

@@ -1,5 +1,7 @@
 """The printed formulas, summed term by term: slow, and sharing nothing with the package."""
 
+from functools import lru_cache
+
 import numpy as np
 from scipy import stats
 from scipy.optimize.elementwise import find_root
@@ -97,6 +99,20 @@ def mu_of_mean(family, mean, dispersion):
     return np.exp(find_root(miss, (np.maximum(lowest, -600), np.log(mean + 3)), args=given).x)
 
 
+def table_of_mean(family, mean, dispersion):
+    """Return each row's mu and probabilities, given its mean."""
+    rows = np.column_stack(np.broadcast_arrays(mean, dispersion))
+    return tuple(part.copy() for part in _table_of_mean(family, rows.tobytes()))
+
+
+@lru_cache(maxsize=16)  # differences move one count's parameters, and ask again for the others'
+def _table_of_mean(family, rows):
+    distinct, of_row = np.unique(np.frombuffer(rows).reshape(-1, 2), axis=0, return_inverse=True)
+    mean, dispersion = distinct.T
+    mu = mean if family in MU_IS_MEAN else mu_of_mean(family, mean, dispersion)
+    return mu[of_row.ravel()], mass(family, mu, dispersion)[of_row.ravel()]
+
+
 def unpack(model, params, with_arrivals=False):
     """Return each count's table of probabilities, and the pairs' parameters."""
     params, rows, tables, arrivals = list(params), model.observed.rows, [], []
@@ -110,8 +126,7 @@ def unpack(model, params, with_arrivals=False):
         dispersion = values.get("dispersion", np.ones_like(mu))
         if model.parameterization == "mean":
             mu = mu * (1 if rows.exposures[k] is None else rows.exposures[k])
-            mu = mu if family in MU_IS_MEAN else mu_of_mean(family, mu, dispersion)
-            table = mass(family, mu, dispersion)
+            mu, table = table_of_mean(family, mu, dispersion)
         elif rows.exposures[k] is None:
             table = mass(family, mu, dispersion)
         else:

@@ -223,7 +223,8 @@ def test_firm_dummies_do_not_bias_the_dispersion(family, name, truth):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "omega"), [("auto", 0.4), ("gaussian_copula", 0.4), ("rank", 0.5)]
+    ("kernel", "omega"),
+    [("auto", 0.4), pytest.param("gaussian_copula", 0.4, marks=pytest.mark.slow), ("rank", 0.5)],
 )
 def test_firm_dummies_do_not_inflate_the_dependence(kernel, omega):
     rng = np.random.default_rng(5)

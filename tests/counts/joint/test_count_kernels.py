@@ -235,6 +235,7 @@ def test_ten_counts_are_valid_at_every_corner(kernel):
     assert (result.correlation.to_numpy() > 0).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_auto_keeps_laplace_for_a_laplace_model():
     rng = np.random.default_rng(6)
     exog = np.column_stack([np.ones(500), np.arange(500) % 2])

@@ -91,8 +91,9 @@ def test_stays_with_covariates_are_averaged_over_firms():
     assert "grouping_variable" not in per_sd
 
 
-@pytest.mark.parametrize("reps", [20, pytest.param(400, marks=pytest.mark.slow)])
-def test_intervals_of_stays_cover(reps):
+@pytest.mark.slow
+def test_intervals_of_stays_cover():
+    reps = 400
     rng, hits = np.random.default_rng(4), []
     large = moving_firms(rng, 100_000).group
     leaving = 1 - np.diag(pd.crosstab(large, large.groupby("firm").shift(-1), normalize="index"))

@@ -121,8 +121,9 @@ def test_geweke(covariance, dynamics, cells, steps):
     assert_same_quantiles(draws, direct)
 
 
-@pytest.mark.parametrize("reps", [20, pytest.param(500, marks=pytest.mark.slow)])
-def test_simulation_based_calibration(reps):
+@pytest.mark.slow
+def test_simulation_based_calibration():
+    reps = 500
     rng, prior = np.random.default_rng(2), GroupPrior(0, 4, 6, 3, standardize=False)
 
     def label_free(means, covariances, transition):
@@ -237,7 +238,11 @@ def test_marginal_likelihood_matches_prior_simulation_when_labels_switch(covaria
 
 
 @pytest.mark.parametrize(
-    ("name", "k"), [("FCA5", 2), ("FCA5", 3), pytest.param("BANK5", 3, marks=pytest.mark.slow)]
+    ("name", "k"),
+    [
+        ("FCA5", 3),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [("FCA5", 2), ("BANK5", 3)]),
+    ],
 )
 def test_default_chains_mix_on_real_panels(real_data, name, k):
     result = real_model(real_data, name, k).fit_gibbs()

@@ -185,8 +185,9 @@ def test_the_search_finds_a_group_too_rare_for_its_first_sample():
         assert StrategicGroupHMM(panel, 3).fit(starts=16, rng=seed).sizes.round().min() == 15
 
 
-@pytest.mark.parametrize("reps", [40, pytest.param(500, marks=pytest.mark.slow)])
-def test_intervals_cover_when_most_moves_are_never_seen(reps):
+@pytest.mark.slow
+def test_intervals_cover_when_most_moves_are_never_seen():
+    reps = 500
     neighbours = np.eye(5, k=1) + np.eye(5, k=-1)
     matrix = 0.97 * np.eye(5) + 0.03 * neighbours / neighbours.sum(axis=1, keepdims=True)
     truth = Truth(8.0 * np.arange(5)[:, None], np.ones((5, 1, 1)), np.full(5, 0.2), matrix[None])

@@ -84,13 +84,15 @@ def test_a_variable_moves_in_all_its_terms_and_formulas(data):
     )
     result = model.fit()
 
-    def by_hand(params):
-        def mean(count, **values):
-            return model.predict(params, data.assign(**values))[count].mean()
+    changes = {"up": {"x": data.x + 1e-4}, "down": {"x": data.x - 1e-4}}
+    changes |= {"on": {"d": 1}, "off": {"d": 0}} | {g: {"g": g} for g in "abc"}
+    changed = pd.concat({name: data.assign(**values) for name, values in changes.items()})
 
-        slope = (mean("w", x=data.x + 1e-4) - mean("w", x=data.x - 1e-4)) / 2e-4
-        levels = [mean(count, g=g) - mean(count, g="a") for count in "wu" for g in "bc"]
-        return np.array([slope, mean("w", d=1) - mean("w", d=0), *levels])
+    def by_hand(params):
+        means = model.predict(params, changed).groupby(level=0).mean()
+        slope = (means.w["up"] - means.w["down"]) / 2e-4
+        levels = [means[count][g] - means[count]["a"] for count in "wu" for g in "bc"]
+        return np.array([slope, means.w["on"] - means.w["off"], *levels])
 
     labels = [("w", "x"), ("w", "d"), *((count, f"g[T.{g}]") for count in "wu" for g in "bc")]
     effects = result.get_margeff(dummy=True)
