@@ -8,6 +8,7 @@ its fit, the growth at ten times the rows, the peak memory of a fit, and the cos
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -49,7 +50,9 @@ def run_shape(model, shape, seed):
     if any(shape in pair for pair in model.GROWTH):
         peak, returned = peak_bytes(model, builders)
         watch["peak memory"] = peak / 1e6
-        print(f"    peak {peak / 1e6:.1f} MB, {peak / (size + returned):.1f}x the input and result")
+        allowed = 5 * (size + returned) + 50e6
+        verdict = "TOO LARGE: " if peak > allowed else ""
+        print(f"    {verdict}peak {peak / 1e6:.1f} MB, and may be {allowed / 1e6:.0f}")
     return watch
 
 
@@ -67,7 +70,9 @@ def report_growth(model, watches):
 
 
 def report_import():
-    runs = [subprocess.check_output([sys.executable, "-c", IMPORT]).split() for _ in range(5)]
+    # Installed packages have their bytecode, which the first run writes if it is missing.
+    command, settings = [sys.executable, "-c", IMPORT], os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    runs = [subprocess.check_output(command, env=settings).split() for _ in range(7)]
     theirs, ours = np.array(runs, float).min(axis=0)
     print(f"import sgdyn adds {ours:.3f} s, or {ours / theirs:.0%}, to statsmodels.base.model")
 

@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, ClassVar, Self, TypeVar
 
-import joblib
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
@@ -18,6 +17,13 @@ Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
 
 _PATIENCE = 2.0  # seconds before a bar appears unasked, so that quick calls print nothing
+
+
+def n_workers(n_jobs: int) -> int:
+    """Return how many workers `n_jobs` stands for."""
+    import joblib  # it takes longer to import than a small fit takes, and such a fit needs none
+
+    return int(joblib.effective_n_jobs(n_jobs))
 
 
 def run_tasks(
@@ -34,6 +40,8 @@ def stream_tasks(
     return_as: str = "generator",
 ) -> Iterator[Outcome]:
     """Yield the outcomes of `run_tasks` in order, each as soon as it is there."""
+    import joblib
+
     tasks = list(tasks)
     workers = n_jobs if len(tasks) > 1 else 1
     with single_threaded_blas():
@@ -47,7 +55,7 @@ def thread_map(n_jobs: int, n_parts: int) -> Iterator[Callable[..., Iterable[Any
 
     joblib looks for results every 10 ms, which is longer than such a pass takes.
     """
-    workers = min(joblib.effective_n_jobs(n_jobs), n_parts)
+    workers = min(n_workers(n_jobs), n_parts) if n_parts > 1 else 1
     if workers <= 1:
         yield map
     else:

@@ -11,10 +11,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self, TypeVar
 
-import joblib
 import numpy as np
 
-from sgdyn._base.parallel import single_threaded_blas, thread_map
+from sgdyn._base.parallel import n_workers, single_threaded_blas, thread_map
 from sgdyn._base.types import Floats, Integers
 from sgdyn._native import gram_kernels
 from sgdyn.counts.families.distribution import Distribution
@@ -163,7 +162,7 @@ class CountLikelihood:
         if len(starts) == 1:
             with single_threaded_blas(), np.errstate(all="ignore"):
                 return [function(self)]
-        jobs_each = max(joblib.effective_n_jobs(self.n_jobs) // len(starts), 1)
+        jobs_each = max(n_workers(self.n_jobs) // len(starts), 1)
         with single_threaded_blas(), thread_map(self.n_jobs, len(starts)) as mapper:
             return list(mapper(run, starts))
 

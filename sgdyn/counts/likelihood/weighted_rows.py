@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -80,8 +81,15 @@ class WeightedRows:
 
     def subsample(self, size: int) -> Self:
         """Return rows spread over the sample, the same ones at every call."""
-        rows = np.random.default_rng(0).choice(len(self), size, replace=False, shuffle=False)
-        return self.take(np.sort(rows))
+        if size not in self._subsamples:
+            rows = np.random.default_rng(0).choice(len(self), size, replace=False, shuffle=False)
+            self._subsamples[size] = self.take(np.sort(rows))
+        return self._subsamples[size]
+
+    @cached_property
+    def _subsamples(self) -> dict[int, Self]:
+        """Those taken so far, by size: rival families are tried on the same ones."""
+        return {}
 
     def collapse(self) -> tuple[Self, Integers | slice]:
         """Merge equal rows into weights. Also return where each original row went."""
