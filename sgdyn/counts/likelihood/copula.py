@@ -63,11 +63,7 @@ class CopulaLikelihood(CountLikelihood):
         """Return `rectangle`, with the pair's predictor in place of its correlation."""
         box = rectangle(low, high, omega, derivatives, fixed=fixed)
         if derivatives and self.varies:
-            slope = _tanh_slope(omega)
-            box.gradient[-1] *= slope
-            box.hessian[-1] *= slope
-            box.hessian[:, -1] *= slope
-            box.hessian[-1, -1] -= 2 * omega * box.gradient[-1]
+            through_tanh(box, omega)
         return box
 
     def evaluate(self, x: Floats) -> Point:
@@ -178,6 +174,15 @@ class CopulaLikelihood(CountLikelihood):
 def correlations_of(predictors: Floats) -> Floats:
     """Return the latent correlations whose Fisher transforms are `predictors`."""
     return np.clip(np.tanh(predictors), -LARGEST_CORRELATION, LARGEST_CORRELATION)
+
+
+def through_tanh(jet: Jet, omega: Floats) -> None:
+    """Change a jet's last predictor, in place, from a correlation to its Fisher transform."""
+    slope = _tanh_slope(omega)
+    jet.gradient[-1] *= slope
+    jet.hessian[-1] *= slope
+    jet.hessian[:, -1] *= slope
+    jet.hessian[-1, -1] -= 2 * omega * jet.gradient[-1]
 
 
 def _tanh_slope(omega: Floats) -> Floats:
