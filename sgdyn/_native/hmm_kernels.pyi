@@ -20,6 +20,7 @@ LARGEST_SERIES_CORRELATION: float
 DF_LIMITS: tuple[float, float]
 
 def aligned_zeros(size: int) -> Floats: ...
+def stream_samples(bit_generator: np.random.BitGenerator, shapes: Floats) -> Floats: ...
 
 class TileLayout:
     def __init__(

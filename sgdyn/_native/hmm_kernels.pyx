@@ -4,7 +4,7 @@ import numpy as np
 
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.math cimport INFINITY, exp, lgamma, log, log1p, sqrt
-from libc.stdint cimport int8_t, int16_t, int32_t, int64_t
+from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint64_t
 from libc.string cimport memcpy, memset
 from numpy.random cimport bitgen_t
 from numpy.random.c_distributions cimport (
@@ -18,11 +18,13 @@ from numpy.random.c_distributions cimport (
 )
 from scipy.special.cython_special cimport gammainc, gammaincc, gammaln, ndtri, psi
 
-from sgdyn._native.vecmath cimport Input, Output, exp_in_range, vlog
+from sgdyn._native.vecmath cimport Bits, Input, Output, exp_in_range, vlog
 
 include "hmm/layout.pxi"
 include "hmm/linalg.pxi"
 include "hmm/sums.pxi"
+include "hmm/queues.pxi"
+include "hmm/streams.pxi"
 include "hmm/emission.pxi"
 include "hmm/missing.pxi"
 include "hmm/normal.pxi"

@@ -60,15 +60,17 @@ cdef class Categorical(Emission):
         flush(scratch, totals, self.totals_size)
 
     cdef void reassign(
-        self, Py_ssize_t cell, Py_ssize_t old, Py_ssize_t new, double* totals
+        self, Py_ssize_t cell, Py_ssize_t old, Py_ssize_t new, double* scratch
     ) noexcept nogil:
         cdef Py_ssize_t level, n = self.n_levels
         cdef const double* row = &self.rows[0, 0, 0] + place(cell, n)
-        totals[old * (1 + n)] -= 1
-        totals[new * (1 + n)] += 1
+        cdef double* source = scratch + old * (1 + n) * FOLD
+        cdef double* target = scratch + new * (1 + n) * FOLD
+        source[0] -= 1
+        target[0] += 1
         for level in range(n):
-            totals[old * (1 + n) + 1 + level] -= row[level * LANES]
-            totals[new * (1 + n) + 1 + level] += row[level * LANES]
+            source[(1 + level) * FOLD] -= row[level * LANES]
+            target[(1 + level) * FOLD] += row[level * LANES]
 
     cdef bint maximize(self, const double* totals) except -1 nogil:
         return self.take_shares(totals, False)

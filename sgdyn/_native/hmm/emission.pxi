@@ -55,6 +55,6 @@ cdef class Emission(Component):
         return 0
 
     cdef void reassign(
-        self, Py_ssize_t cell, Py_ssize_t old, Py_ssize_t new, double* totals
+        self, Py_ssize_t cell, Py_ssize_t old, Py_ssize_t new, double* scratch
     ) noexcept nogil:
-        """Move one row between two groups' totals."""
+        """Move one row between two groups' totals, by the time that the pass finishes."""

@@ -25,8 +25,12 @@ cdef struct Workspace:
     double* totals  # the emission's, the rule's, then the sampler's
     double loglike
     bint in_logs  # whether the current block was filtered in logarithms
-    Py_ssize_t changes
+    # The sampler's
+    int32_t* drawn  # the current block's new groups
+    int32_t* changed  # which of its cells those differ in
+    Py_ssize_t n_changes  # in all blocks of the last sweep
     bitgen_t* rng
+    Stream* stream
 
 # Where DECODE also sums each group's log-densities by spell, unless `fits` is NULL
 cdef struct Tally:
@@ -83,7 +87,7 @@ cdef class Engine:
         for part in range(4):
             self.climb_state.points[part] = allocate(self.memory, self.climb_state.size)
         for part in range(self.n_parts):
-            tiles = np.max(layout.blocks[layout.part_starts[part]:layout.part_starts[part + 1], 1])
+            tiles = self.longest_block(part)
             work = &self.workspaces[part]
             work.gain = allocate(self.memory, tiles * n * LANES)
             work.filtered = allocate(self.memory, tiles * n * LANES)
@@ -98,6 +102,12 @@ cdef class Engine:
             work.emission_scratch = allocate(self.memory, emission.scratch_size)
             work.rule_scratch = allocate(self.memory, rule.scratch_size)
             work.totals = allocate(self.memory, self.totals_size)
+
+    cdef Py_ssize_t longest_block(self, Py_ssize_t part) noexcept:
+        cdef Py_ssize_t index, tiles = 0
+        for index in range(self.layout.part_starts[part], self.layout.part_starts[part + 1]):
+            tiles = max(tiles, self.layout.block(index).n_tiles)
+        return tiles
 
     def set(self, const double[::1] values):
         """Take the emission's and the rule's values, and return whether they are valid."""
@@ -259,7 +269,7 @@ cdef class Engine:
         for tile in range(block.n_tiles):
             densities = work.gain + tile * n * LANES
             self.emission.log_density(block.first_tile + tile, densities, work.emission_scratch)
-            mask(densities, n, &self.layout.seen[(block.first_tile + tile) * LANES])
+            self.layout.keep_seen(block.first_tile + tile, densities, n)
             if self.tally.fits:
                 self.add_to_tally(block.first_tile + tile, densities)
             if self.rule.has_ends:
@@ -339,7 +349,7 @@ cdef class Engine:
             self.rule.accumulate(index, work.moves, rule_totals, work.rule_scratch)
         if self.rule.has_ends:
             self.rule.accumulate_ends(index, work.weights, rule_totals, work.rule_scratch)
-        mask(work.weights, n, &self.layout.seen[index * LANES])
+        self.layout.keep_seen(index, work.weights, n)
         self.emission.accumulate(index, work.weights, work.totals, work.emission_scratch, NULL)
 
     cdef void add_groups(
@@ -356,7 +366,7 @@ cdef class Engine:
         for k in range(self.k_groups):
             for lane in range(LANES):
                 work.weights[k * LANES + lane] = (groups[lane] == k) + blur
-        mask(work.weights, self.k_groups, &self.layout.seen[tile * LANES])
+        self.layout.keep_seen(tile, work.weights, self.k_groups)
         self.emission.accumulate(tile, work.weights, totals, work.emission_scratch, rng)
 
     cdef void report(self, const Block* block, Py_ssize_t tile, Workspace* work) noexcept nogil:

@@ -63,11 +63,11 @@ cdef class Joint(Emission):
             self.second.finish(totals + self.first.totals_size, scratch + self.second_scratch)
 
     cdef void reassign(
-        self, Py_ssize_t cell, Py_ssize_t old, Py_ssize_t new, double* totals
+        self, Py_ssize_t cell, Py_ssize_t old, Py_ssize_t new, double* scratch
     ) noexcept nogil:
-        self.first.reassign(cell, old, new, totals)
+        self.first.reassign(cell, old, new, scratch)
         if self.second is not None:
-            self.second.reassign(cell, old, new, totals + self.first.totals_size)
+            self.second.reassign(cell, old, new, scratch + self.second_scratch)
 
     cdef bint maximize(self, const double* totals) except -1 nogil:
         return (

@@ -5,9 +5,27 @@
 # holds whole firms: a wide block has one firm in each lane and one period in each tile; a narrow
 # block has a single firm, whose periods run along the lanes. Densities are vectorised in both.
 
+cdef extern from *:
+    """
+    #ifdef __AVX512F__
+    #define SGDYN_VECTOR 8
+    #else
+    #define SGDYN_VECTOR 4
+    #endif
+    #ifdef __GNUC__
+    #define sgdyn_prefetch(address) __builtin_prefetch(address)
+    #else
+    #define sgdyn_prefetch(address) ((void)(address))
+    #endif
+    """
+    enum:
+        VECTOR "SGDYN_VECTOR"  # the doubles in a register, or in two of the narrowest
+        FOLD "SGDYN_VECTOR"  # sums over a tile stop at this many partial sums, which fill one
+    # Ask for memory to be brought into the cache, without waiting for it.
+    void prefetch "sgdyn_prefetch"(const void* address) noexcept nogil
+
 cdef enum:
-    LANES = 16  # four AVX2 registers
-    FOLD = 4  # sums over a tile stop at this many partial sums, which fill one AVX2 register
+    LANES = 16  # four AVX2 registers, or two of AVX-512
     MAX_PARTS = 16  # a *part* is the blocks that one thread takes
     MAX_GROUPS = 32  # sizes the arrays on the stack
     ALIGNMENT = 64  # a cache line, in bytes
@@ -64,15 +82,6 @@ cdef inline void fill(double* values, Py_ssize_t size, double value) noexcept no
         values[i] = value
 
 
-cdef void flush(double* partial, double* totals, Py_ssize_t n) noexcept nogil:
-    """Move n sets of partial sums into their totals."""
-    cdef Py_ssize_t i, lane
-    for i in range(n):
-        for lane in range(FOLD):
-            totals[i] += partial[i * FOLD + lane]
-            partial[i * FOLD + lane] = 0
-
-
 def aligned_zeros(Py_ssize_t size):
     """Return zeros on cache lines of their own."""
     cdef double[::1] spare = np.zeros(size + 2 * ALIGNMENT // sizeof(double))
@@ -95,10 +104,17 @@ cdef class TileLayout:
     cdef const int32_t[::1] step  # -1 in padding
     cdef const double[::1] live  # 0 in padding
     cdef const double[::1] seen  # 0 in padding and in gaps
+    cdef const unsigned char[::1] full  # whether all of a tile's cells are seen
 
     def __init__(self, blocks, part_starts, step, live, seen):
         self.blocks, self.part_starts = blocks, part_starts
         self.step, self.live, self.seen = step, live, seen
+        self.full = seen.reshape(-1, LANES).all(axis=1).view(np.uint8)
 
     cdef inline const Block* block(self, Py_ssize_t index) noexcept nogil:
         return <const Block*>&self.blocks[index, 0]
+
+    cdef inline void keep_seen(self, Py_ssize_t tile, double* values, Py_ssize_t n) noexcept nogil:
+        """Zero a tile's n values in the cells that have no row."""
+        if not self.full[tile]:
+            mask(values, n, &self.seen[tile * LANES])

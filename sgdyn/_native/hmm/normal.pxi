@@ -21,37 +21,64 @@ cdef double SPARE_CELLS = 2, NEARLY_ZERO = 2.0 ** -200
 POOLED_MEAN = NEARLY_ZERO
 
 
-cdef void mahalanobis(
+cdef enum:
+    STRIP = 2 * VECTOR  # Four rows of this many lanes keep the multipliers busy, and fit registers.
+    TILES_AHEAD = 2  # Rows that are asked for this early arrive from memory in time.
+    TRIES_FOR_ORDER = 100  # Any number of tries at a mean in order is a valid step.
+
+
+cdef inline void mahalanobis(
     Input rows, Input whitener, Input centre, Py_ssize_t p, bint diagonal, Output out
 ) noexcept nogil:
-    """Write |whitener row - centre|^2 for each lane.
+    """Write |whitener row - centre|^2 for a strip of a tile's lanes.
 
-    Two rows of the whitener go at once: they share loads, and keep the multipliers busy.
+    After the first few, four rows of the whitener go at once, and share their loads.
     """
-    cdef Py_ssize_t i = p % 2, j, lane
-    cdef double upper[LANES]
-    cdef double lower[LANES]
-    cdef double total[LANES]
-    cdef const double* first
-    cdef const double* second
-    cdef double slope = whitener[0] * i, offset = centre[0] * i
-    for lane in range(LANES):
-        upper[lane] = slope * rows[lane] - offset
-        total[lane] = upper[lane] * upper[lane]
-    while i < p:
-        first = whitener + packed(i, 0)
-        second = first + i + 1
-        for lane in range(LANES):
-            upper[lane] = -centre[i]
-            lower[lane] = second[i + 1] * rows[(i + 1) * LANES + lane] - centre[i + 1]
-        for j in range(i if diagonal else 0, i + 1):
-            for lane in range(LANES):
-                upper[lane] += first[j] * rows[j * LANES + lane]
-                lower[lane] += second[j] * rows[j * LANES + lane]
-        for lane in range(LANES):
-            total[lane] += upper[lane] * upper[lane] + lower[lane] * lower[lane]
-        i += 2
-    for lane in range(LANES):
+    cdef Py_ssize_t i, j, lane, block
+    cdef double z0[STRIP]
+    cdef double z1[STRIP]
+    cdef double z2[STRIP]
+    cdef double z3[STRIP]
+    cdef double total[STRIP]
+    cdef const double* w0 = whitener
+    cdef const double* w1
+    cdef const double* w2
+    cdef const double* w3
+    cdef double x0, x1, x2, x3
+    fill(total, STRIP, 0)
+    for i in range(p & 3):
+        fill(z0, STRIP, -centre[i])
+        for j in range(i + 1):
+            for lane in range(STRIP):
+                z0[lane] += w0[j] * rows[j * LANES + lane]
+        for lane in range(STRIP):
+            total[lane] += z0[lane] * z0[lane]
+        w0 += i + 1
+    for block in range(p >> 2):
+        i = (p & 3) + 4 * block
+        w1 = w0 + i + 1
+        w2 = w1 + i + 2
+        w3 = w2 + i + 3
+        for lane in range(STRIP):
+            x0, x1 = rows[i * LANES + lane], rows[(i + 1) * LANES + lane]
+            x2, x3 = rows[(i + 2) * LANES + lane], rows[(i + 3) * LANES + lane]
+            z0[lane] = w0[i] * x0 - centre[i]
+            z1[lane] = w1[i] * x0 - centre[i + 1] + w1[i + 1] * x1
+            z2[lane] = w2[i] * x0 - centre[i + 2] + w2[i + 1] * x1 + w2[i + 2] * x2
+            z3[lane] = w3[i] * x0 - centre[i + 3] + w3[i + 1] * x1 + w3[i + 2] * x2 + w3[i + 3] * x3
+        for j in range(0 if diagonal else i):
+            for lane in range(STRIP):
+                z0[lane] += w0[j] * rows[j * LANES + lane]
+                z1[lane] += w1[j] * rows[j * LANES + lane]
+                z2[lane] += w2[j] * rows[j * LANES + lane]
+                z3[lane] += w3[j] * rows[j * LANES + lane]
+        for lane in range(STRIP):
+            total[lane] += z0[lane] * z0[lane]
+            total[lane] += z1[lane] * z1[lane]
+            total[lane] += z2[lane] * z2[lane]
+            total[lane] += z3[lane] * z3[lane]
+        w0 = w3 + i + 4
+    for lane in range(STRIP):
         out[lane] = total[lane]
 
 
@@ -64,7 +91,10 @@ cdef class Normal(Emission):
     cdef Shift shift
     cdef Switching switching
     cdef Py_ssize_t shift_start, holes_start  # in the totals
-    cdef Py_ssize_t spare_start, missing_start  # in the scratch
+    # In the scratch: a tile's shifted rows; those less one group's slopes, and less each row's own
+    # group's; a copy for each group, to fill the holes of; a stream; and the holes' own scratch
+    cdef Py_ssize_t shifted_start, own_start, blend_start, copies_start, stream_start, missing_start
+    cdef Queues queues
     cdef Cache cache
     cdef bint diagonal, tied
     cdef bint keeps_order  # The draws of the first variable's means must go on ascending.
@@ -73,9 +103,12 @@ cdef class Normal(Emission):
     # Derived from the values, for each group
     cdef double* whitener  # the inverse of the covariance's Cholesky factor
     cdef double* centre  # the whitener times the mean
-    cdef double* precision  # whole, not packed
+    cdef double* precision  # whole, not packed; kept only for a shift
     cdef double* log_constant
+    # Groups are also worked on in *batches*, one in each lane of a vector.
+    cdef double* batch_precision  # [batch][variable][variable][group]
     cdef double* work
+    cdef double* stream  # for the draws of the values
     cdef double* shifted_totals
 
     cdef const double[:, ::1] prior_pull  # the prior's precision times its mean
@@ -116,8 +149,13 @@ cdef class Normal(Emission):
         self.size += self.switching.size if self.switching else 0
         self.holes_start = self.shift_start + (shift.totals_size if shift else 0)
         self.totals_size = self.holes_start + (k_groups * self.p if holes else 0) + self.n_sums
-        self.spare_start = whole_tiles(self.totals_size * FOLD)
-        self.missing_start = self.spare_start + 2 * self.p * LANES
+        self.queues = make_queues(self.totals_size * FOLD, k_groups, self.p, diagonal)
+        self.shifted_start = self.queues.end
+        self.own_start = self.shifted_start + self.p * LANES
+        self.blend_start = self.own_start + self.p * LANES
+        self.copies_start = self.blend_start + self.p * LANES
+        self.stream_start = self.copies_start + self.k_groups * self.p * LANES
+        self.missing_start = self.stream_start + STREAM_SIZE
         self.cache = make_cache(
             self.missing_start + (self.missing.scratch_size if self.missing else 0),
             LANES + self.k_groups * VIEW_SIZE + (self.missing.fills_size if self.missing else 0),
@@ -134,7 +172,9 @@ cdef class Normal(Emission):
         self.precision = allocate(self.memory, self.k_groups * self.p * self.p)
         self.centre = allocate(self.memory, self.k_groups * self.p)
         self.log_constant = allocate(self.memory, self.k_groups)
-        self.work = allocate(self.memory, 2 * self.n_products)
+        self.batch_precision = allocate(self.memory, n_batches(k_groups) * self.p * self.p * VECTOR)
+        self.work = allocate(self.memory, (2 * self.n_products + 3 * self.p + 1) * VECTOR)
+        self.stream = allocate(self.memory, STREAM_SIZE)
 
     cdef inline double* mean(self, Py_ssize_t k) noexcept nogil:
         return self.values + k * self.group_size
@@ -142,29 +182,49 @@ cdef class Normal(Emission):
     cdef inline double* covariance(self, Py_ssize_t k) noexcept nogil:
         return self.mean(k) + self.p
 
+    cdef inline const double* precision_of(self, Py_ssize_t batch) noexcept nogil:
+        return self.batch_precision + batch * self.p * self.p * VECTOR
+
     cdef bint prepare(self) except -1 nogil:
-        cdef Py_ssize_t i, j, k, p = self.p
-        cdef double* root = self.work
-        cdef double* precision = self.work + self.n_products
-        cdef double* whitener
-        for k in range(self.k_groups):
-            memcpy(root, self.covariance(k), self.n_products * sizeof(double))
-            cholesky(<Single*>NULL, root, p)
-            whitener = self.whitener + k * self.n_products
-            invert_lower(<Single*>NULL, root, whitener, p)
-            gram(<Single*>NULL, whitener, precision, p)
-            self.log_constant[k] = -p * HALF_LOG_2PI
-            for i in range(p):
-                if not root[packed(i, i)] > sqrt(self.least_variance):
-                    return False
-                self.log_constant[k] -= log(root[packed(i, i)])
-                self.centre[k * p + i] = 0
-                for j in range(i + 1):
-                    self.centre[k * p + i] += whitener[packed(i, j)] * self.mean(k)[j]
-                    self.precision[(k * p + i) * p + j] = precision[packed(i, j)]
-                    self.precision[(k * p + j) * p + i] = precision[packed(i, j)]
+        cdef Py_ssize_t batch
+        for batch in range(n_batches(self.k_groups)):
+            if not self.prepare_batch(batch):
+                return False
         if self.missing is not None:
             self.missing.prepare(self)
+        return True
+
+    cdef bint prepare_batch(self, Py_ssize_t batch) noexcept nogil:
+        cdef Py_ssize_t g, i, j, p = self.p, n_products = self.n_products
+        cdef Py_ssize_t first = batch * VECTOR, count = min(VECTOR, self.k_groups - first)
+        cdef double* mean = self.work
+        cdef double* root = mean + p * VECTOR
+        cdef double* whitener = root + n_products * VECTOR
+        cdef double* centre = whitener + n_products * VECTOR
+        cdef double* precision = <double*>self.precision_of(batch)
+        cdef double constant[VECTOR]
+        cdef double least = sqrt(self.least_variance)
+        gather(self.mean(first), self.group_size, count, p + n_products, mean)
+        cholesky(<Vector*>NULL, root, p)
+        fill(constant, VECTOR, -p * HALF_LOG_2PI)
+        for i in range(p):
+            for g in range(count):
+                if not least < root[packed(i, i) * VECTOR + g] < INFINITY:
+                    return False
+            for g in range(VECTOR):
+                constant[g] -= vlog(root[packed(i, i) * VECTOR + g])
+        invert_lower(<Vector*>NULL, root, whitener, p)
+        gram(<Vector*>NULL, whitener, root, p)
+        for i in range(p):
+            vector_dot(whitener + packed(i, 0) * VECTOR, mean, i + 1, centre + i * VECTOR)
+            for j in range(i + 1):
+                copy_vector(root + packed(i, j) * VECTOR, precision + (i * p + j) * VECTOR)
+                copy_vector(root + packed(i, j) * VECTOR, precision + (j * p + i) * VECTOR)
+        scatter(constant, count, 1, self.log_constant + first, 1)
+        scatter(centre, count, p, self.centre + first * p, p)
+        scatter(whitener, count, n_products, self.whitener + first * n_products, n_products)
+        if self.shift is not None:
+            scatter(precision, count, p * p, self.precision + first * p * p, p * p)
         return True
 
     cdef inline bint has_holes(self, Py_ssize_t tile) noexcept nogil:
@@ -174,15 +234,16 @@ cdef class Normal(Emission):
         """Return a tile's rows less the shift."""
         if self.shift is None or not self.shift.size:
             return &self.rows[tile, 0, 0]
-        self.shift.subtract(tile, &self.rows[tile, 0, 0], scratch + self.spare_start)
-        return scratch + self.spare_start
+        self.shift.subtract(tile, &self.rows[tile, 0, 0], scratch + self.shifted_start)
+        return scratch + self.shifted_start
 
-    cdef inline double* to_fill(self, Py_ssize_t tile, double* scratch) noexcept nogil:
-        """Return a copy of a tile's shifted rows, whose holes may be written to."""
-        cdef const double* rows = self.shifted(tile, scratch)
-        if rows != scratch + self.spare_start:
-            copy_lanes(rows, self.p, scratch + self.spare_start)
-        return scratch + self.spare_start
+    cdef inline double* to_fill(
+        self, Py_ssize_t tile, Py_ssize_t n_copies, double* scratch
+    ) noexcept nogil:
+        """Return copies of a tile's shifted rows, with zeros in their holes."""
+        cdef double* copies = scratch + self.copies_start
+        copy_without_nan(self.shifted(tile, scratch), self.p, n_copies, copies)
+        return copies
 
     cdef inline const double* in_group(
         self, Py_ssize_t tile, Py_ssize_t k, const double* shifted, double* scratch
@@ -190,12 +251,27 @@ cdef class Normal(Emission):
         """Return a tile's shifted rows less what a group's own slopes add."""
         if self.switching is None:
             return shifted
-        self.switching.subtract(tile, k, shifted, scratch + self.spare_start + self.p * LANES)
-        return scratch + self.spare_start + self.p * LANES
+        self.switching.subtract(tile, k, shifted, scratch + self.own_start)
+        return scratch + self.own_start
 
-    cdef inline void measure(self, const double* rows, Py_ssize_t k, double* out) noexcept nogil:
+    cdef inline void measure(
+        self, Py_ssize_t tile, Py_ssize_t k, const double* shifted, double* out, double* scratch
+    ) noexcept nogil:
+        """Write the rows' squared distances from a group."""
+        cdef Py_ssize_t strip, p = self.p
+        cdef const double* rows = self.in_group(tile, k, shifted, scratch)
         cdef const double* whitener = self.whitener + k * self.n_products
-        mahalanobis(rows, whitener, self.centre + k * self.p, self.p, self.diagonal, out)
+        cdef const double* centre = self.centre + k * p
+        for strip in range(LANES // STRIP):
+            mahalanobis(rows + strip * STRIP, whitener, centre, p, self.diagonal, out)
+            out += STRIP
+
+    cdef inline void look_ahead(self, Py_ssize_t tile) noexcept nogil:
+        cdef Py_ssize_t j
+        cdef const double* rows = &self.rows[min(tile + TILES_AHEAD, self.rows.shape[0] - 1), 0, 0]
+        for j in range(self.p):
+            prefetch(rows + j * LANES)
+            prefetch(rows + j * LANES + LANES // 2)
 
     cdef inline double* view(self, Py_ssize_t tile, double* scratch) noexcept nogil:
         cdef double* view
@@ -208,32 +284,35 @@ cdef class Normal(Emission):
 
     cdef void describe(self, Py_ssize_t tile, double* view, double* scratch) noexcept nogil:
         """Fill a tile's view."""
-        cdef Py_ssize_t k
-        cdef double* slot
+        cdef Py_ssize_t k, apart = 0
         cdef double* fills = self.of_group(view, self.k_groups)
         cdef double* table = scratch + self.missing_start
-        cdef double* filled = self.to_fill(tile, scratch) if self.has_holes(tile) else NULL
-        cdef const double* rows = <const double*>filled if filled else self.shifted(tile, scratch)
+        cdef double* copies
+        cdef const double* rows
         cdef const double* regressors = NULL
+        self.look_ahead(tile)
         fill(view, LANES, 0)
-        if filled:
+        for k in range(self.k_groups):
+            fill(self.of_group(view, k) + CONSTANT, LANES, self.log_constant[k])
+        if self.has_holes(tile):
+            rows = copies = self.to_fill(tile, self.k_groups, scratch)
+            apart = self.p * LANES
             if self.switching is not None:
                 regressors = self.switching.regressors(tile)
-            self.missing.count(tile, view)
-            self.missing.find_fills(tile, filled, regressors, fills, table)
+            self.missing.integrate(tile, view, self.of_group(view, 0) + CONSTANT, VIEW_SIZE, table)
+            self.missing.find_fills(tile, copies, regressors, fills, table)
+            self.missing.put(tile, fills, copies)
+        else:
+            rows = self.shifted(tile, scratch)
         for k in range(self.k_groups):
-            slot = self.of_group(view, k)
-            fill(slot + CONSTANT, LANES, self.log_constant[k])
-            if filled:
-                self.missing.put(tile, k, fills, filled)
-                self.missing.integrate(tile, k, slot + CONSTANT, table)
-            self.measure(self.in_group(tile, k, rows, scratch), k, slot + DISTANCE)
+            self.measure(tile, k, rows + k * apart, self.of_group(view, k) + DISTANCE, scratch)
 
     cdef void log_density(self, Py_ssize_t tile, double* out, double* scratch) noexcept nogil:
         cdef Py_ssize_t k, lane
         cdef const double* rows
         cdef double* view
         cdef double constant
+        cdef double distance[LANES]
         if self.has_holes(tile):
             view = self.view(tile, scratch)
             for k in range(self.k_groups):
@@ -241,54 +320,84 @@ cdef class Normal(Emission):
                 for lane in range(LANES):
                     out[k * LANES + lane] = rows[CONSTANT + lane] - 0.5 * rows[DISTANCE + lane]
             return
+        self.look_ahead(tile)
         rows = self.shifted(tile, scratch)
         for k in range(self.k_groups):
-            self.measure(self.in_group(tile, k, rows, scratch), k, out)
+            self.measure(tile, k, rows, distance, scratch)
             constant = self.log_constant[k]
             for lane in range(LANES):
-                out[lane] = constant - 0.5 * out[lane]
-            out += LANES
+                out[k * LANES + lane] = constant - 0.5 * distance[lane]
 
     cdef void accumulate(
         self, Py_ssize_t tile, const double* weights, double* totals, double* scratch, bitgen_t* rng
     ) noexcept nogil:
-        self.add_rows(tile, weights, weights, totals, scratch, rng)
+        if rng:
+            self.add_sampled(tile, weights, scratch, rng)
+        else:
+            self.add_expected(tile, weights, weights, scratch)
 
-    cdef inline void add_rows(
-        self,
-        Py_ssize_t tile,
-        const double* weights,
-        const double* scaled,
-        double* totals,
-        double* scratch,
-        bitgen_t* rng,
+    cdef void add_expected(
+        self, Py_ssize_t tile, const double* weights, const double* scaled, double* scratch
     ) noexcept nogil:
         """`scaled` is the weights times the factor by which each row's precision is multiplied."""
-        cdef Py_ssize_t k, p = self.p
+        cdef Py_ssize_t k, apart = 0
         cdef const double* shifted
         cdef const double* rows
-        cdef const double* fills = NULL
-        cdef double* filled = NULL
-        cdef double* table = scratch + self.missing_start
+        cdef const double* fills
         if self.has_holes(tile):
             fills = self.of_group(self.view(tile, scratch), self.k_groups)
-            shifted = filled = self.to_fill(tile, scratch)
-            if rng:
-                self.missing.draw(tile, scaled, fills, filled, table, rng)
+            shifted, apart = self.to_fill(tile, self.k_groups, scratch), self.p * LANES
+            self.missing.put(tile, fills, <double*>shifted)
+            self.missing.weigh(tile, weights, scratch + self.missing_start)
         else:
             shifted = self.shifted(tile, scratch)
         for k in range(self.k_groups):
-            if filled and not rng:
-                self.missing.put(tile, k, fills, filled)
-                self.missing.weigh(tile, k, weights, table)
-            rows = self.in_group(tile, k, shifted, scratch)
-            add_moments(rows, scaled, p, self.diagonal, scratch + k * self.stride * FOLD)
+            rows = self.in_group(tile, k, shifted + k * apart, scratch)
+            add_moments(rows, scaled, self.p, self.diagonal, scratch + k * self.stride * FOLD)
             if self.shift is not None:
                 self.shift.accumulate(tile, k, rows, scaled, scratch + self.shift_start * FOLD)
-            weights += LANES
             scaled += LANES
 
+    cdef void add_sampled(
+        self, Py_ssize_t tile, const double* scaled, double* scratch, bitgen_t* rng
+    ) noexcept nogil:
+        """Add rows that have weight in one group at most, with draws in their holes."""
+        cdef Py_ssize_t k, lane
+        cdef const double* shifted
+        cdef const double* rows
+        cdef const double* own
+        cdef const double* fills
+        cdef double* copies = scratch + self.copies_start
+        cdef Stream* stream
+        cdef int32_t groups[LANES]
+        cdef double weight[LANES]
+        find_weighted(scaled, self.k_groups, groups, weight)
+        if self.has_holes(tile):
+            fills = self.of_group(self.view(tile, scratch), self.k_groups)
+            shifted = self.to_fill(tile, 1, scratch)
+            stream = open_stream(scratch + self.stream_start, rng)
+            self.missing.draw(
+                tile, groups, weight, fills, copies, scratch + self.missing_start, stream
+            )
+        else:
+            shifted = self.shifted(tile, scratch)
+        rows = shifted
+        for k in range(self.k_groups if self.shift is not None else 0):
+            own = self.in_group(tile, k, shifted, scratch)
+            self.shift.accumulate(
+                tile, k, own, scaled + k * LANES, scratch + self.shift_start * FOLD
+            )
+            if self.switching is not None:
+                rows = scratch + self.blend_start
+                copy_weighted(own, scaled + k * LANES, self.p, <double*>rows)
+        for lane in range(LANES):
+            if weight[lane]:
+                enqueue(&self.queues, scratch, groups[lane], rows + lane, weight[lane])
+
     cdef void finish(self, double* totals, double* scratch) noexcept nogil:
+        cdef Py_ssize_t k
+        for k in range(self.k_groups):
+            sum_queue(&self.queues, scratch, k)
         flush(scratch, totals, self.totals_size)
         forget(&self.cache, scratch)
         if self.missing is not None:
@@ -300,27 +409,11 @@ cdef class Normal(Emission):
             )
 
     cdef void reassign(
-        self, Py_ssize_t cell, Py_ssize_t old, Py_ssize_t new, double* totals
+        self, Py_ssize_t cell, Py_ssize_t old, Py_ssize_t new, double* scratch
     ) noexcept nogil:
-        cdef Py_ssize_t i, j, p = self.p
-        cdef const double* entries = &self.rows[0, 0, 0] + place(cell, p)
-        cdef double row[MAX_VARIABLES]
-        cdef Output source = totals + old * self.stride
-        cdef Output target = totals + new * self.stride
-        source[0] -= 1
-        target[0] += 1
-        for i in range(p):
-            row[i] = entries[i * LANES]
-            source[1 + i] -= row[i]
-            target[1 + i] += row[i]
-        source += 1 + p
-        target += 1 + p
-        for i in range(p):
-            for j in range(i + 1):
-                source[j] -= row[i] * row[j]
-                target[j] += row[i] * row[j]
-            source += i + 1
-            target += i + 1
+        cdef const double* row = &self.rows[0, 0, 0] + place(cell, self.p)
+        enqueue(&self.queues, scratch, old, row, -1)
+        enqueue(&self.queues, scratch, new, row, 1)
 
     cdef double n_rows(self, const double* totals, Py_ssize_t k) noexcept nogil:
         return totals[k * self.stride]
@@ -412,18 +505,15 @@ cdef class Normal(Emission):
             self.switching.values[(k * self.switching.n + a) * self.p + j] = 0
 
     cdef void draw(self, const double* totals, bitgen_t* rng) noexcept nogil:
-        cdef Py_ssize_t k
+        cdef Py_ssize_t batch, k, n_free = 1 if self.tied else self.k_groups
         totals = self.after_shift(totals, True, rng)
-        for k in range(self.k_groups):
-            if self.keeps_order:
-                self.draw_mean_in_order(totals + k * self.stride, k, rng)
-            else:
-                self.draw_mean(totals + k * self.stride, k, rng)
-        for k in range(self.k_groups):
-            if self.tied and k > 0:
-                memcpy(self.covariance(k), self.covariance(0), self.n_products * sizeof(double))
-            else:
-                self.draw_covariance(totals, k, rng)
+        for batch in range(n_batches(self.k_groups)):
+            self.draw_means(totals, batch, open_stream(self.stream, rng))
+        for batch in range(n_batches(n_free)):
+            k = batch * VECTOR
+            self.draw_covariances(totals, k, min(VECTOR, n_free - k), rng)
+        for k in range(n_free, self.k_groups):
+            memcpy(self.covariance(k), self.covariance(0), self.n_products * sizeof(double))
 
     cdef inline bint is_in_order(self, Py_ssize_t k, double mean) noexcept nogil:
         """Tell whether a group may take this mean of the first variable."""
@@ -431,55 +521,81 @@ cdef class Normal(Emission):
         cdef double high = self.mean(k + 1)[0] if k + 1 < self.k_groups else INFINITY
         return not self.keeps_order or low <= mean <= high
 
-    cdef void draw_mean_in_order(
-        self, const double* totals, Py_ssize_t k, bitgen_t* rng
+    cdef void draw_means(
+        self, const double* totals, Py_ssize_t batch, Stream* stream
     ) noexcept nogil:
-        """Draw a mean between its neighbours', or keep it. Any number of tries is a valid step."""
-        cdef Py_ssize_t _attempt
-        cdef double kept[MAX_VARIABLES]
-        memcpy(kept, self.mean(k), self.p * sizeof(double))
-        for _attempt in range(100):
-            self.draw_mean(totals, k, rng)
-            if self.is_in_order(k, self.mean(k)[0]):
-                return
-        memcpy(self.mean(k), kept, self.p * sizeof(double))
-
-    cdef void draw_mean(self, const double* totals, Py_ssize_t k, bitgen_t* rng) noexcept nogil:
-        cdef Py_ssize_t i, j, p = self.p
-        cdef const double* precision = self.precision + k * self.p * self.p
-        cdef double* root = self.work
-        cdef double* mean = self.mean(k)
-        memcpy(root, &self.prior_precision[k, 0], self.n_products * sizeof(double))
+        """Draw a batch's means. One that must lie between its neighbours' may stay as it is."""
+        cdef Py_ssize_t attempt, g, i, j, p = self.p, n_products = self.n_products
+        cdef Py_ssize_t first = batch * VECTOR, count = min(VECTOR, self.k_groups - first)
+        cdef const double* precision = self.precision_of(batch)
+        cdef double* root = self.work  # of the posterior's precision
+        cdef double* pull = root + n_products * VECTOR
+        cdef double* drawn = pull + p * VECTOR
+        cdef double* sums = drawn + p * VECTOR
+        gather(&self.prior_precision[first, 0], n_products, count, n_products, root)
+        gather(&self.prior_pull[first, 0], p, count, p, pull)
+        gather(totals + first * self.stride, self.stride, count, 1 + p, sums)
         for i in range(p):
             for j in range(i + 1):
-                root[packed(i, j)] += totals[0] * precision[i * p + j]
-        cholesky(<Single*>NULL, root, p)
-        for i in range(p):
-            mean[i] = self.prior_pull[k, i]
+                add_vector_product(sums, precision + j * VECTOR, root + packed(i, j) * VECTOR)
             for j in range(p):
-                mean[i] += precision[i * p + j] * totals[1 + j]
-        solve_lower(<Single*>NULL, root, mean, p)
-        for i in range(p):
-            mean[i] += random_standard_normal(rng)
-        solve_upper(<Single*>NULL, root, mean, p)
+                add_vector_product(
+                    sums + (1 + j) * VECTOR, precision + j * VECTOR, pull + i * VECTOR
+                )
+            precision += p * VECTOR
+        cholesky(<Vector*>NULL, root, p)
+        solve_lower(<Vector*>NULL, root, pull, p)
+        draw_normal_batch(root, pull, p, count, stream, drawn)
+        for g in range(count):
+            for attempt in range(TRIES_FOR_ORDER):
+                if attempt:
+                    draw_normal_batch(root, pull, p, count, stream, drawn)
+                if self.is_in_order(first + g, drawn[g]):
+                    scatter(drawn + g, 1, p, self.mean(first + g), 0)
+                    break
 
-    cdef void draw_covariance(
-        self, const double* totals, Py_ssize_t k, bitgen_t* rng
+    cdef void draw_covariances(
+        self, const double* totals, Py_ssize_t first, Py_ssize_t count, bitgen_t* rng
     ) noexcept nogil:
         """Draw (C B^-1)(C B^-1)', where C C' is the scale and B' B is standard Wishart."""
-        cdef Py_ssize_t i, j, m, p = self.p
+        cdef Py_ssize_t g, i, j, k, p = self.p
         cdef double* root = self.work
-        cdef double* bartlett = self.work + self.n_products
-        cdef double* covariance = self.covariance(k)
-        memcpy(root, &self.prior_scale[k, 0], self.n_products * sizeof(double))
-        cdef double df = self.prior_df[k] + self.pool_scatter(totals, k, False, root) - p + 1
-        cholesky(<Single*>NULL, root, p)
+        cdef double* bartlett = root + self.n_products * VECTOR
+        cdef double* drawn = bartlett  # which is no longer needed by then
+        cdef Stream* stream = open_stream(self.stream, rng)
+        cdef double df
+        for g in range(count):
+            k = first + g
+            memcpy(self.covariance(k), &self.prior_scale[k, 0], self.n_products * sizeof(double))
+            df = self.prior_df[k] + self.pool_scatter(totals, k, False, self.covariance(k)) - p + 1
+            for i in range(p):
+                for j in range(i):
+                    bartlett[packed(i, j) * VECTOR + g] = (
+                        0 if self.diagonal else draw_normal(stream)
+                    )
+                bartlett[packed(i, i) * VECTOR + g] = sqrt(
+                    random_chisquare(rng, df if self.diagonal else df + i)
+                )
+        gather(self.covariance(first), self.group_size, count, self.n_products, root)
+        cholesky(<Vector*>NULL, root, p)
+        divide_lower(<Vector*>NULL, root, bartlett, p)
         for i in range(p):
-            for j in range(i):
-                bartlett[packed(i, j)] = 0 if self.diagonal else random_standard_normal(rng)
-            bartlett[packed(i, i)] = sqrt(random_chisquare(rng, df if self.diagonal else df + i))
-            solve_upper(<Single*>NULL, bartlett, root + packed(i, 0), i + 1)
             for j in range(i + 1):
-                covariance[packed(i, j)] = 0
-                for m in range(j + 1):
-                    covariance[packed(i, j)] += root[packed(i, m)] * root[packed(j, m)]
+                vector_dot(
+                    root + packed(i, 0) * VECTOR,
+                    root + packed(j, 0) * VECTOR,
+                    j + 1,
+                    drawn + packed(i, j) * VECTOR,
+                )
+        scatter(drawn, count, self.n_products, self.covariance(first), self.group_size)
+
+
+cdef void draw_normal_batch(
+    Input root, Input pull, Py_ssize_t p, Py_ssize_t count, Stream* stream, Output out
+) noexcept nogil:
+    """Draw root'^-1 (pull + noise) in the first `count` lanes of a batch."""
+    cdef Py_ssize_t g, i
+    for i in range(p):
+        for g in range(count):
+            out[i * VECTOR + g] = pull[i * VECTOR + g] + draw_normal(stream)
+    solve_upper(<Vector*>NULL, root, out, p)

@@ -5,7 +5,10 @@
 
 cdef enum:
     SWEEPS_BETWEEN_REBUILDS = 128  # before rounding errors add up
-    CELLS_PER_CHANGE = 5  # with changes more frequent than this, rebuilding is faster
+    CELLS_PER_CHANGE = 2  # A change adds two rows, so with more of them rebuilding is faster.
+    # What the pivot holds in a cell without a row
+    GAP = -1
+    PADDING = -2
 
 
 cdef class Sampler(Engine):
@@ -26,16 +29,21 @@ cdef class Sampler(Engine):
     def __init__(self, layout, emission, rule, pivot, bit_generators, mapper=map, ascending=()):
         super().__init__(layout, emission, rule, mapper)
         cdef Py_ssize_t part
-        self.pivot, self.ascending = pivot, np.array(ascending, dtype=np.intp)
+        cdef Workspace* work
+        unseen = np.where(self.layout.live, np.int32(GAP), np.int32(PADDING))
+        self.pivot = np.where(self.layout.seen, pivot, unseen)
+        self.ascending = np.array(ascending, dtype=np.intp)
         first = (<Joint>emission).first if isinstance(emission, Joint) else emission
         self.normal = first if isinstance(first, Normal) else None
         self.before = allocate(self.memory, self.emission.size)
         self.states = np.zeros(len(pivot), dtype=np.int32)
         self.memory.append(bit_generators)
         for part in range(self.n_parts):
-            self.workspaces[part].rng = <bitgen_t*>PyCapsule_GetPointer(
-                bit_generators[part].capsule, "BitGenerator"
-            )
+            work = &self.workspaces[part]
+            work.rng = <bitgen_t*>PyCapsule_GetPointer(bit_generators[part].capsule, "BitGenerator")
+            work.stream = open_stream(allocate(self.memory, STREAM_SIZE), work.rng)
+            work.drawn = <int32_t*>allocate(self.memory, self.longest_block(part) * LANES // 2)
+            work.changed = <int32_t*>allocate(self.memory, self.longest_block(part) * LANES // 2)
             self.count_first_paths(part)
 
     def sweep(self, double[:, ::1] draws, int32_t[:, ::1] agreement, Py_ssize_t thin):
@@ -61,8 +69,8 @@ cdef class Sampler(Engine):
     cdef bint sweep_once(self) except -1 nogil:
         cdef Py_ssize_t part, changes = 0
         for part in range(self.n_parts):
-            changes += self.workspaces[part].changes
-            self.workspaces[part].changes = 0
+            changes += self.workspaces[part].n_changes
+            self.workspaces[part].n_changes = 0
         self.rebuilding = (
             not self.emission.incremental
             or self.sweeps % SWEEPS_BETWEEN_REBUILDS == 0
@@ -95,10 +103,12 @@ cdef class Sampler(Engine):
     cdef void go_back(self, const Block* block, Workspace* work) noexcept nogil:
         if self.task != SAMPLE:
             Engine.go_back(self, block, work)
-        elif block.width == LANES:
+            return
+        if block.width == LANES:
             sample_backward(<Wide*>NULL, self, block, work)
         else:
             sample_backward(<Single*>NULL, self, block, work)
+        self.record(block, work)
 
     cdef void count_first_paths(self, Py_ssize_t part) noexcept:
         """Count the paths that a chain starts with, which stay in group 0."""
@@ -108,7 +118,7 @@ cdef class Sampler(Engine):
             block = self.layout.block(index)
             first = block.first_tile * LANES
             for cell in range(first, first + block.n_tiles * LANES):
-                if self.layout.live[cell]:
+                if self.pivot[cell] != PADDING:
                     self.count_arrival(block, cell, 1, self.workspaces[part].totals)
 
     cdef inline void count_arrival(
@@ -124,9 +134,10 @@ cdef class Sampler(Engine):
             self.rule.count(cell, self.states[cell - block.width], state, weight, rule_totals)
         if self.rule.has_ends:
             self.rule.count_ends(cell, state, weight, rule_totals)
-        agreement[state * n + self.pivot[cell]] += weight * self.layout.seen[cell]
+        if self.pivot[cell] != GAP:
+            agreement[state * n + self.pivot[cell]] += weight
 
-    cdef void change(
+    cdef inline void change(
         self, const Block* block, Py_ssize_t cell, int32_t state, Workspace* work
     ) noexcept nogil:
         cdef Py_ssize_t old = self.states[cell], after = cell + block.width
@@ -134,49 +145,54 @@ cdef class Sampler(Engine):
         self.count_arrival(block, cell, -1, work.totals)
         self.states[cell] = state
         self.count_arrival(block, cell, 1, work.totals)
-        if after < (block.first_tile + block.n_tiles) * LANES and self.layout.live[after]:
+        if after < (block.first_tile + block.n_tiles) * LANES and self.pivot[after] != PADDING:
             self.rule.count(after, old, self.states[after], -1, rule_totals)
             self.rule.count(after, state, self.states[after], 1, rule_totals)
-        if self.layout.seen[cell] and not self.rebuilding:
-            self.emission.reassign(cell, old, state, work.totals)
-        work.changes += 1
+        if self.pivot[cell] != GAP and not self.rebuilding:
+            self.emission.reassign(cell, old, state, work.emission_scratch)
 
-    cdef void record(
-        self, const Block* block, Py_ssize_t tile, const int32_t* drawn, Workspace* work
-    ) noexcept nogil:
-        cdef Py_ssize_t lane, i, changed = 0, first = tile * LANES
+    cdef void record(self, const Block* block, Workspace* work) noexcept nogil:
+        """Store a block's new paths, and bring the totals up to date."""
+        cdef Py_ssize_t i, tile, n_changes, first = block.first_tile * LANES
         cdef const int32_t* states = &self.states[first]
-        cdef const int32_t* steps = &self.layout.step[first]
-        cdef int32_t any_differs = 0
-        cdef int32_t differs[LANES]
-        cdef Py_ssize_t lanes[LANES]
-        for lane in range(LANES):
-            differs[lane] = (drawn[lane] != states[lane]) & (steps[lane] >= 0)
-            any_differs |= differs[lane]
-        if any_differs:
-            # Listing the lanes first spares a hard-to-predict branch for each.
-            for lane in range(LANES):
-                lanes[changed] = lane
-                changed += differs[lane]
-            for i in range(changed):
-                self.change(block, first + lanes[i], drawn[lanes[i]], work)
-        if self.rebuilding:
-            self.add_groups(tile, drawn, 0, work.totals, work, work.rng)
+        cdef const int32_t* pivot = &self.pivot[first]
+        cdef const int32_t* drawn = work.drawn
+        cdef int32_t* changed = work.changed
+        for i in range(block.n_tiles * LANES):
+            changed[i] = (drawn[i] != states[i]) & (pivot[i] != PADDING)
+        n_changes = list_flagged(changed, block.n_tiles * LANES)
+        for i in range(n_changes):
+            self.change(block, first + changed[i], drawn[changed[i]], work)
+        work.n_changes += n_changes
+        for tile in range(block.n_tiles if self.rebuilding else 0):
+            self.add_groups(
+                block.first_tile + tile, drawn + tile * LANES, 0, work.totals, work, work.rng
+            )
+
+
+cdef inline Py_ssize_t list_flagged(int32_t* flags, Py_ssize_t size) noexcept nogil:
+    """Overwrite flags by the places of those that are set, with no branch to mispredict."""
+    cdef Py_ssize_t i, flag, count = 0
+    for i in range(size):
+        flag = flags[i]
+        flags[count] = i
+        count += flag
+    return count
 
 
 cdef void sample_backward(
     Width* kind, Sampler sampler, const Block* block, Workspace* work
 ) noexcept nogil:
+    """Draw a block's paths into its workspace."""
     cdef Py_ssize_t tile, cell, lane, n = sampler.k_groups, width = lanes_of(kind)
     cdef const double* matrices
     cdef double uniform[LANES]
-    cdef int32_t drawn[LANES]
-    memset(drawn, 0, sizeof(drawn))
     fill(work.future, n * LANES, 1)
     for tile in range(block.n_tiles - 1, -1, -1):
+        prefetch(&sampler.states[(block.first_tile + tile) * LANES])
+        prefetch(&sampler.pivot[(block.first_tile + tile) * LANES])
         matrices = matrices_back(sampler, block, tile, work)
-        for lane in range(LANES):
-            uniform[lane] = work.rng.next_double(work.rng.state)
+        draw_uniforms(work.stream, uniform)
         cell = tile_end(block, tile) - width
         while cell >= tile * LANES:
             lane = cell - tile * LANES
@@ -187,7 +203,6 @@ cdef void sample_backward(
                 work.filtered + place(cell, n),
                 uniform + lane,
                 work.future,
-                drawn + lane,
+                work.drawn + cell,
             )
             cell -= width
-        sampler.record(block, block.first_tile + tile, drawn, work)

@@ -139,7 +139,7 @@ cdef class Student(Normal):
             add_lanes(weights + k * LANES, sums + k * FOLD)
             add_product(weights + k * LANES, slope, sums + n * FOLD)
             add_product(weights + k * LANES, bend, sums + (n + 1) * FOLD)
-        self.add_rows(tile, weights, scaled, totals, scratch, NULL)
+        self.add_expected(tile, weights, scaled, scratch)
 
     cdef double n_rows(self, const double* totals, Py_ssize_t k) noexcept nogil:
         return totals[self.totals_size - self.n_sums + k]
@@ -194,28 +194,36 @@ cdef class Student(Normal):
 
     cdef void draw(self, const double* totals, bitgen_t* rng) noexcept nogil:
         """Draw df with the weights integrated out, then the weights, then all that is normal."""
-        cdef Py_ssize_t tile, cell, k, lane, n = self.k_groups
-        cdef double weights[MAX_GROUPS * LANES]
+        cdef Py_ssize_t tile, k, lane, n = self.k_groups
         cdef double scaled[MAX_GROUPS * LANES]
-        cdef double df = self.draw_df(rng)
-        cdef double* sizes = self.sampled_totals + self.totals_size - self.n_sums
+        cdef double member[LANES]
+        cdef double weight[LANES]
+        cdef double df = self.draw_df(rng), group
+        cdef double* sizes = self.sampled_scratch + (self.totals_size - self.n_sums) * FOLD
         self.set_df(df)
         memset(self.sampled_totals, 0, self.totals_size * sizeof(double))
         for tile in range(self.rows.shape[0]):
-            fill(weights, n * LANES, 0)
-            fill(scaled, n * LANES, 0)
-            for lane in range(LANES):
-                cell = tile * LANES + lane
-                k = <Py_ssize_t>self.group[cell] - 1
-                if k >= 0:
-                    sizes[k] += 1
-                    weights[k * LANES + lane] = 1
-                    scaled[k * LANES + lane] = random_standard_gamma(
-                        rng, (df + self.n_observed[cell]) / 2
-                    ) * 2 / (df + self.distance[cell])
-            self.add_rows(tile, weights, scaled, self.sampled_totals, self.sampled_scratch, rng)
+            self.draw_weights(tile, df, weight, rng)
+            for k in range(n):
+                group = k + 1
+                for lane in range(LANES):
+                    member[lane] = pick(self.group[tile * LANES + lane] == group, 1, 0)
+                add_lanes(member, sizes + k * FOLD)
+                multiply_lanes(member, weight, scaled + k * LANES)
+            self.add_sampled(tile, scaled, self.sampled_scratch, rng)
         self.finish(self.sampled_totals, self.sampled_scratch)
         Normal.draw(self, self.sampled_totals, rng)
+
+    cdef inline void draw_weights(
+        self, Py_ssize_t tile, double df, Output weight, bitgen_t* rng
+    ) noexcept nogil:
+        cdef Py_ssize_t lane
+        cdef double shapes[LANES]
+        for lane in range(LANES):
+            shapes[lane] = (df + self.n_observed[tile * LANES + lane]) / 2
+        draw_gammas(open_stream(self.stream, rng), shapes, weight, rng)
+        for lane in range(LANES):
+            weight[lane] *= 2 / (df + self.distance[tile * LANES + lane])
 
     cdef double draw_df(self, bitgen_t* rng) noexcept nogil:
         """Slice-sample log(df - 1), from an interval of random width (Neal 2003)."""

@@ -5,15 +5,13 @@ cdef enum:
 
 
 cdef inline void add_product(Input x, Input y, Output partial) noexcept nogil:
-    cdef Py_ssize_t lane
+    cdef Py_ssize_t i, lane
+    cdef double total
     for lane in range(FOLD):
-        partial[lane] = (
-            partial[lane]
-            + x[lane] * y[lane]
-            + x[lane + FOLD] * y[lane + FOLD]
-            + x[lane + 2 * FOLD] * y[lane + 2 * FOLD]
-            + x[lane + 3 * FOLD] * y[lane + 3 * FOLD]
-        )
+        total = partial[lane]
+        for i in range(LANES // FOLD):
+            total += x[i * FOLD + lane] * y[i * FOLD + lane]
+        partial[lane] = total
 
 
 cdef inline void add_products(Input weight, Input rows, Py_ssize_t n, Output sums) noexcept nogil:
@@ -23,9 +21,22 @@ cdef inline void add_products(Input weight, Input rows, Py_ssize_t n, Output sum
 
 
 cdef inline void add_lanes(Input x, Output partial) noexcept nogil:
-    cdef Py_ssize_t lane
+    cdef Py_ssize_t i, lane
+    cdef double total
     for lane in range(FOLD):
-        partial[lane] += (x[lane] + x[lane + FOLD]) + (x[lane + 2 * FOLD] + x[lane + 3 * FOLD])
+        total = partial[lane]
+        for i in range(LANES // FOLD):
+            total += x[i * FOLD + lane]
+        partial[lane] = total
+
+
+cdef void flush(Output partial, Output totals, Py_ssize_t n) noexcept nogil:
+    """Move n sets of partial sums into their totals."""
+    cdef Py_ssize_t i, pair
+    for i in range(n):
+        for pair in range(FOLD // 2):
+            totals[i] += partial[i * FOLD + 2 * pair] + partial[i * FOLD + 2 * pair + 1]
+    fill(partial, n * FOLD, 0)
 
 
 cdef inline void multiply_lanes(Input x, Input y, Output out) noexcept nogil:
@@ -52,18 +63,31 @@ cdef inline void combine(Input rows, Input slopes, Py_ssize_t n, Output out) noe
 cdef void add_moments(
     Input rows, Input weight, Py_ssize_t p, bint diagonal, Output partial
 ) noexcept nogil:
-    """Add the weights, the weighted rows, and their packed cross-products."""
-    cdef Py_ssize_t i, j, lane
-    cdef double weighted[LANES]
-    cdef double* products = partial + (1 + p) * FOLD
+    """Add the weights, the weighted rows, and their packed cross-products.
+
+    Two variables go at once, so that they share the loads of the others.
+    """
+    cdef Py_ssize_t i = p % 2, j
+    cdef double first[LANES]
+    cdef double second[LANES]
+    cdef double* sums = partial + FOLD
+    cdef double* products = sums + p * FOLD
     add_lanes(weight, partial)
-    for i in range(p):
-        add_product(weight, rows + i * LANES, partial + (1 + i) * FOLD)
-        for lane in range(LANES):
-            weighted[lane] = weight[lane] * rows[i * LANES + lane]
+    if i:
+        multiply_lanes(weight, rows, first)
+        add_lanes(first, sums)
+        add_product(first, rows, products)
+    while i < p:
+        products = sums + (p + packed(i, 0)) * FOLD
+        multiply_lanes(weight, rows + i * LANES, first)
+        multiply_lanes(weight, rows + (i + 1) * LANES, second)
+        add_lanes(first, sums + i * FOLD)
+        add_lanes(second, sums + (i + 1) * FOLD)
         for j in range(i if diagonal else 0, i + 1):
-            add_product(weighted, rows + j * LANES, products + j * FOLD)
-        products += (i + 1) * FOLD
+            add_product(first, rows + j * LANES, products + j * FOLD)
+            add_product(second, rows + j * LANES, products + (i + 1 + j) * FOLD)
+        add_product(second, rows + (i + 1) * LANES, products + (2 * i + 2) * FOLD)
+        i += 2
 
 
 # A cache lies in a part's scratch, from `start` to `end`: a tag for each slot, and then the slots.

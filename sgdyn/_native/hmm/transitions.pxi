@@ -79,21 +79,31 @@ cdef void set_shares(const double* counts, Py_ssize_t n, double* shares) noexcep
 
 
 cdef void draw_dirichlet(double* counts, Py_ssize_t n, bitgen_t* rng) noexcept nogil:
-    """Replace counts by a draw, which is 0 for a count of 0.
+    """Replace counts by a draw, which is 0 for a count of 0."""
+    cdef Py_ssize_t k
+    cdef double largest = 0
+    for k in range(n):
+        largest = max(largest, counts[k])
+    if largest >= 1:
+        for k in range(n):
+            counts[k] = random_standard_gamma(rng, counts[k])
+    else:
+        draw_small_gammas(counts, n, rng)
+    set_shares(counts, n, counts)
 
-    Logarithms keep small counts from giving a draw of all zeros.
-    """
+
+cdef void draw_small_gammas(double* shapes, Py_ssize_t n, bitgen_t* rng) noexcept nogil:
+    """Replace shapes by gamma numbers over the largest, in logarithms lest all underflow."""
     cdef Py_ssize_t k
     cdef double largest = -INFINITY
     for k in range(n):
-        counts[k] = (
-            log(random_standard_gamma(rng, counts[k] + 1))
-            - random_standard_exponential(rng) / counts[k]
+        shapes[k] = (
+            log(random_standard_gamma(rng, shapes[k] + 1))
+            - random_standard_exponential(rng) / shapes[k]
         )
-        largest = max(largest, counts[k])
+        largest = max(largest, shapes[k])
     for k in range(n):
-        counts[k] = exp(counts[k] - largest)
-    set_shares(counts, n, counts)
+        shapes[k] = exp(shapes[k] - largest)
 
 
 cdef class Tables(Transitions):

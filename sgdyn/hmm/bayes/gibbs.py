@@ -10,7 +10,7 @@ A compiled *sweep* draws all firms' paths given the values, and then the values 
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import joblib
 import numpy as np
@@ -92,6 +92,20 @@ class _ChainSetup:
     progress: Progress
 
 
+@dataclass(frozen=True)
+class _Room:
+    """Where a chain writes its draws. Another process cannot reach it, and gets a new one."""
+
+    draws: Floats
+
+    @classmethod
+    def of_shape(cls, shape: tuple[int, ...]) -> "_Room":
+        return cls(np.empty(shape))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.of_shape, (self.draws.shape,)
+
+
 def find_starts(
     likelihood: PanelLikelihood, rng: np.random.Generator, progress: Progress
 ) -> list[Floats]:
@@ -143,28 +157,32 @@ def sample(
     threads_per_chain = max(joblib.effective_n_jobs(n_jobs) // chains, 1)
     plan = _ChainSetup(posterior, pivot, jumps, threads_per_chain, progress)
 
-    def advance(positions: list[Floats], n_draws: int, thin: int) -> list[Floats]:
-        tasks = zip(positions, rng.spawn(chains), strict=True)
-        return run_tasks(partial(_run_chain, plan, n_draws, thin), tasks, n_jobs)
+    def advance(positions: list[Floats], n_draws: int, thin: int) -> Floats:
+        # One array for all chains, since on a small panel a second copy takes a tenth of the time.
+        drawn = np.empty((chains, n_draws, posterior.size))
+        tasks = zip(positions, rng.spawn(chains), map(_Room, drawn), strict=True)
+        for chain, filled in enumerate(run_tasks(partial(_run_chain, plan, thin), tasks, n_jobs)):
+            drawn[chain] = filled  # NumPy copies nothing if the chain ran in a thread.
+        return drawn
 
     positions = [starts[chain % len(starts)] for chain in range(chains)]
     if burn:
         burnt = advance(positions, burn, 1)
         positions = [chain[-1] for chain in burnt]
         if thin is None and burn >= _LEAST_BURN_TO_JUDGE:
-            thin = _choose_thinning(posterior, np.array(burnt)[:, burn // 5 :], chains * draws)
+            thin = _choose_thinning(posterior, burnt[:, burn // 5 :], chains * draws)
     kept = advance(positions, draws, thin or 1)
 
     spaced = np.vstack([evenly_spaced(chain, _DRAWS_TALLIED) for chain in kept])
     modes = _tally_modes(likelihood, jumps, spaced)
     order: Integers = np.arange(likelihood.k_groups)
     if posterior.symmetric:
-        order = likelihood.standard_order(np.mean([chain.mean(axis=0) for chain in kept], axis=0))
-    ordered = np.empty((chains, draws, posterior.size))
-    for chain in ordered:
-        np.take(kept.pop(0), likelihood.permutation(order), axis=1, out=chain, mode="clip")
+        order = likelihood.standard_order(kept.mean(axis=(0, 1)))
+    if (np.diff(order) < 0).any():
+        for chain in kept:
+            chain[:] = chain[:, likelihood.permutation(order)]
     modes["sizes"] = modes["sizes"][:, order]
-    return GibbsRecord(ordered, thin or 1, modes, burn, posterior.prior, cov_type, n_jobs)
+    return GibbsRecord(kept, thin or 1, modes, burn, posterior.prior, cov_type, n_jobs)
 
 
 def _tally_modes(
@@ -181,10 +199,10 @@ def _tally_modes(
 
 
 def _run_chain(
-    plan: _ChainSetup, n_draws: int, thin: int, task: tuple[Floats, np.random.Generator]
+    plan: _ChainSetup, thin: int, task: tuple[Floats, np.random.Generator, _Room]
 ) -> Floats:
-    (start, rng), posterior = task, plan.posterior
-    draws = np.empty((n_draws, posterior.size))
+    (start, rng, room), posterior = task, plan.posterior
+    draws, n_draws = room.draws, len(room.draws)
     sweeps = max(_SWEEPS_PER_JUMP, _OPERATIONS_PER_JUMP / posterior.likelihood.pass_cost)
     stretch = int(np.ceil(sweeps / thin)) if plan.jumps else n_draws
     with thread_map(plan.threads_per_chain, posterior.likelihood.panel.n_parts) as mapper:
