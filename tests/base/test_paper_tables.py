@@ -170,6 +170,16 @@ def test_bad_options_are_refused(fits, options, error, message):
         sgdyn.table(fits, **options)
 
 
+def test_a_crowded_page_breaks_each_interval_in_two(fits):
+    fit = fits["Sarmanov"]
+    lower, upper = fit.conf_int().iloc[0]
+    few, many = (sgdyn.table([fit] * n, beneath="interval", digits=3) for n in (1, 3))
+    assert f"{lower:.3f}, {upper:.3f}" in few.as_latex()
+    assert f"[{lower:.3f}, {upper:.3f}]" in many.as_html()
+    for escape in (True, False):
+        assert rf"{lower:.3f},\\{upper:.3f}" in many.as_latex(escape)
+
+
 def test_a_model_is_no_result(fits):
     with pytest.raises(TypeError, match=r"as fit\(\) returns them; got SarmanovCount"):
         sgdyn.table({"a": fits["Sarmanov"].model})
@@ -179,6 +189,7 @@ def test_a_model_is_no_result(fits):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_the_latex_compiles_and_fits_the_page(fits, groups, tmp_path):
     tables = [sgdyn.table(fits, stars=True, caption=HOSTILE), sgdyn.table(groups, "transition")]
+    tables.append(sgdyn.table([counts()] * 3, beneath="interval"))
     body = "\n\\noindent".join(table.as_latex() for table in tables)
     head = r"\documentclass{article}\usepackage{booktabs,makecell,threeparttable}\begin{document}"
     (tmp_path / "t.tex").write_text(head + body + r"\end{document}", encoding="utf-8")

@@ -43,6 +43,7 @@ _LATEX_ESCAPES = str.maketrans(
     # pdfLaTeX knows Greek letters only as mathematics.
     | {letter: f"$\\{name}$" for name, letter in GREEK.items()}
 )
+_INTERVAL = re.compile(r"(?m)^(\[\S+,) (\S+\])$")
 _MINUS = re.compile(r"(?<![\w.])-(?=\d|inf)")
 
 
@@ -167,7 +168,18 @@ def _boxed(grid: Grid) -> str:
 
 
 def for_a_page(grid: Grid) -> Grid:
-    """Break long headings, and long labels too if the table would not fit a page."""
+    """Break long headings, then long labels, and at last intervals, to make a table fit a page."""
+    wrapped = _wrap_texts(grid)
+    return wrapped if fits_page(wrapped) else _wrap_texts(stack_intervals(grid))
+
+
+def stack_intervals(grid: Grid) -> Grid:
+    """Put each interval's upper limit beneath its lower one, which halves a column's width."""
+    rows = [[row[0], *(_INTERVAL.sub(r"\1\n\2", cell) for cell in row[1:])] for row in grid.rows]
+    return grid._replace(rows=rows)
+
+
+def _wrap_texts(grid: Grid) -> Grid:
     body = grid._replace(header=[], above=[]).widths()
     pairs = zip(grid.header, body, strict=False)
     grid = grid._replace(header=[_wrapped(x, max(n, _PAGE_HEADING), cut=False) for x, n in pairs])

@@ -141,6 +141,7 @@ class PaperTable(PrintsSummary):
 
         # A line may not be broken inside the user's own LaTeX.
         grid = layouts.for_a_page(self._cells) if escape else self._cells
+        grid = grid if layouts.fits_page(grid) else layouts.stack_intervals(grid)
         style = {"tab_width": None, "tabcolsep": "3pt", "group_intro": layouts.latex_size(grid)}
         style |= {"first_row_addlinespace": None, "data_addlinespace": "0.25ex"}
         latex = self._lay_out(grid, spell, cell, _GAP).make("tex", tex_style=style)
