@@ -11,17 +11,23 @@ from timing import Stopwatch, save_and_load
 import sgdyn
 
 PLOTS = ["profiles", "transitions", "membership", "shares", "residuals", "map"]
-# What each option adds to the formula, and to the model's arguments
+# What each mix adds to the formula, and to the model's arguments. Every option is in one of them.
 OPTIONS = {
     "exit, covariates": ("", {"exit": True, "transition_formula": "z + lag(x0)"}),
-    "mask, first group": ("", {"allowed_moves": "adjacent", "initial_formula": "z"}),
-    "stationary start": ("", {"initial": "stationary"}),
-    "category": (" + C(kind)", {}),
-    "switching slopes": ("", {"switching_formula": "z"}),
-    "autoregression": ("", {"controls_formula": "lag(x0)"}),
-    "t, time effects": ("", {"family": "t", "time_effects": True}),
-    "by period": ("", {"dynamics": "by_period"}),
+    "mask, first group": (
+        "",
+        {"allowed_moves": "adjacent", "initial": "entrants", "initial_formula": "z"},
+    ),
+    "category, stationary start": (" + C(kind)", {"initial": "stationary", "covariance": "tied"}),
+    "slopes, autoregression": ("", {"switching_formula": "z", "controls_formula": "lag(x0)"}),
+    "t, by period": ("", {"family": "t", "time_effects": True, "dynamics": "by_period"}),
     "counts": ("", {"family": "negbin", "kernel": "laplace"}),
+    "static": ("", {"dynamics": "static", "covariance": "diagonal"}),
+    "independent, copula": (
+        "",
+        {"dynamics": "independent", "family": "poisson", "kernel": "gaussian_copula"},
+    ),
+    "time effects": ("", {"time_effects": True}),
 }
 
 
@@ -42,17 +48,17 @@ SHAPES = {
     "LARGE panel": Shape(10_000, 40, groups=5),
     "1 firm by 100,000 periods": Shape(1, 100_000, 4, spread=1.5),
     "200,000 firms by 3 periods": Shape(200_000, 3, 4, spread=1.5),
-    "unequal lengths": Shape(2000, 1000, 4, spread=1.5, unequal=True),
-    "1 variable": Shape(1000, 20, 1, 2, spread=3),
+    "unequal lengths, missing cells": Shape(1000, 1000, 4, spread=1.5, missing=0.2, unequal=True),
+    "1 variable, overlapping": Shape(500, 20, 1, 2),
     "40 variables": Shape(500, 20, 40, 2),
     "12 groups": Shape(500, 20, groups=12, spread=2),
-    "20% missing cells": Shape(500, 20, missing=0.2),
-    "overlapping groups": Shape(500, 20, spread=0.3),
-    "separated groups": Shape(500, 20, spread=4),
+    "1,000 time effects": Shape(20, 250, 4, spread=2, option="time effects"),
+    "10,000 time effects": Shape(20, 2500, 4, spread=2, option="time effects"),
+    "static": Shape(500, 20, 3, spread=2, option="static"),
+    "independent, copula": Shape(500, 20, 2, spread=2, option="independent, copula"),
 }
-GROWTH = [("a tenth of LARGE", "LARGE panel")]
-for option in OPTIONS:
-    SHAPES[f"{option}, small"] = Shape(63, 12, 3, spread=2, option=option)
+GROWTH = [("a tenth of LARGE", "LARGE panel"), ("1,000 time effects", "10,000 time effects")]
+for option in list(OPTIONS)[:6]:
     GROWTH.append((f"{option}, 10,000 rows", f"{option}, 100,000 rows"))
     for name, firms in zip(GROWTH[-1], (500, 5000), strict=True):
         SHAPES[name] = Shape(firms, 20, 3, spread=2, option=option)
@@ -61,8 +67,10 @@ for option in OPTIONS:
 def prepare(name, rng):
     """Return what builds the model, and the bytes of its input."""
     shape = SHAPES[name]
-    panel, groups, *_ = simulate(rng, *shape[:4], spread=shape.spread)
-    if shape.option == "counts":
+    more, options = OPTIONS.get(shape.option, ("", {}))
+    staying = 1 if options.get("dynamics") == "static" else 0.9
+    panel, groups, *_ = simulate(rng, *shape[:4], staying, shape.spread)
+    if "kernel" in options:
         panel = rng.poisson(np.exp(1 + panel / 3)).astype(float)
     panel[rng.random(panel.shape) < shape.missing] = np.nan
     index = pd.MultiIndex.from_product(map(range, shape[:2]), names=["firm", "period"])
@@ -72,10 +80,11 @@ def prepare(name, rng):
     lengths = np.full(shape.firms, shape.periods)
     if shape.unequal:
         lengths = np.ceil(2 * (1 + rng.pareto(0.8, shape.firms)))
-    more, options = OPTIONS.get(shape.option, ("", {}))
     if "exit" in options:
         lengths = 1 + rng.geometric(0.02, shape.firms)
-    kept = (np.arange(shape.periods) < lengths[:, None]).ravel()
+    entries = rng.integers(-5, 5, shape.firms) * (options.get("initial") == "entrants")
+    periods = np.arange(shape.periods)
+    kept = ((periods >= entries[:, None]) & (periods < lengths[:, None])).ravel()
     frame, table = frame[kept], table[kept].reset_index()
     model, keys = sgdyn.StrategicGroupHMM, {"entity": "firm", "time": "period"}
     formula = " + ".join(frame) + more
@@ -100,7 +109,14 @@ def quick_calls(result, table):
     calls = {
         "bse": lambda: result.bse,
         "summary": lambda: str(result.summary()),
+        "CSV": lambda: result.summary().as_csv(),
         "table": lambda: str(sgdyn.table(result)),
+        "table with errors": lambda: str(sgdyn.table(result, beneath="std_err")),
+        "conf_int": lambda: (result.conf_int(), result.pvalues),
+        "t_test": lambda: str(result.t_test(result.params.index[0])),
+        "wald_test": lambda: str(result.wald_test(result.params.index[0])),
+        "llnull": lambda: result.llnull,
+        "test_groups": result.test_groups,
         "membership": lambda: result.membership,
         "viterbi": result.viterbi,
         "switches": result.switches,
@@ -110,6 +126,8 @@ def quick_calls(result, table):
         "viterbi of new rows": lambda: result.viterbi(table),
         "loglikeobs of new rows": lambda: result.loglikeobs(table, "row"),
         "forecast": lambda: result.forecast(5, "interval"),
+        "forecast of groups": lambda: result.forecast(5),
+        "forecast of means": lambda: result.forecast(5, "mean", carry=False),
         "simulate": result.simulate,
         "turnover": result.turnover,
         "roster": result.roster,
@@ -124,6 +142,10 @@ def quick_calls(result, table):
         calls["split_variance"] = lambda: result.split_variance("y")
         if table.period.max() > 2:
             calls["test_outcome with effects"] = lambda: str(result.test_outcome("y", **design))
+    if not result.is_bayesian:
+        calls["icl"] = lambda: result.icl
+    if model.time_effects:
+        calls["table of time effects"] = lambda: result.table("time_effects")
     if model.exit:
         calls["survival"] = result.survival
     if model.exog_transition is not None:
@@ -136,18 +158,15 @@ def quick_calls(result, table):
 def refitting_calls(result, table):
     """Return the calls that refit, and so show their progress."""
     model, last, several = result.model, table.period.max(), table.firm.nunique() > 1
-    method = "firms" if several else "parametric"
-    calls = {
-        "bootstrap, 4 draws": lambda: result.bootstrap(4, method),
-        "backtest, 1 refit": lambda: str(result.backtest(max(last - 1, 2), refits=1)),
-    }
+    stationary = model.spec.moves.initial == "stationary"
+    calls = {"backtest, 1 refit": lambda: str(result.backtest(max(last - 1, 2), refits=1))}
     if several:
         calls["stability, 2 refits"] = lambda: str(result.stability(2))
     if model.exog_transition is not None:
         calls["test_covariate"] = result.test_covariate
-    elif last <= 100 and model.spec.moves.initial != "stationary":
+    elif last <= 100 and model.dynamics in ("markov", "by_period") and not stationary:
         calls["test_homogeneity, 4 draws"] = lambda: result.test_homogeneity(4)
-    if model.dynamics == "markov" and model.spec.moves.initial != "stationary":
+    if model.dynamics == "markov" and not stationary:
         calls["test_break"] = lambda: result.test_break(max(last // 2, 2))
     return calls
 
@@ -167,6 +186,9 @@ def time_calls(builders, rng):
     after_fit("ML", ml)
     for name, call in refitting_calls(ml, table).items():
         watch.time(name, call, waits=True)
+    method = "firms" if table.firm.nunique() > 1 else "parametric"
+    resampled = watch.time("bootstrap, 4 draws", lambda: ml.bootstrap(4, method), waits=True)
+    watch.time("bootstrap summary", lambda: str(resampled.summary()))
     if model.has_density:
         # All but the smallest panel take a tenth of the default draws.
         draws = () if len(table) < 1000 else (250, 50)

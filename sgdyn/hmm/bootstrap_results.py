@@ -1,5 +1,6 @@
 """A maximum-likelihood fit whose uncertainty comes from the bootstrap."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,9 +12,12 @@ from sgdyn._base.saving import State
 from sgdyn._base.types import Floats, Integers
 from sgdyn._base.uncertainty import Uncertainty, with_normal_columns
 from sgdyn.hmm.ml_results import KEPT_BY_ML, MLResults
-from sgdyn.hmm.mle import information
+from sgdyn.hmm.mle import covariance
+from sgdyn.hmm.mle.curvature import unseen_errors
 from sgdyn.hmm.mle.ml_record import MLRecord
 from sgdyn.hmm.mle.resample import ResamplingRecord
+
+_VALUES_PER_BATCH = 250  # An `Uncertainty` holds a whole covariance matrix, which this keeps small.
 
 
 class BootstrapResults(MLResults, kind="groups-bootstrap"):
@@ -59,16 +63,17 @@ class BootstrapResults(MLResults, kind="groups-bootstrap"):
         widened[:, copies] = widened[:, sources[copies]]
         return widened
 
-    def _uncertainty(self, estimates: Floats, deviations: Floats) -> Uncertainty:
-        no_shifts, interval = np.zeros(len(estimates)), self._resampling.interval
-        return Uncertainty.from_deviations(estimates, no_shifts, deviations, interval)
+    def _uncertainties(self, estimates: Floats, deviations: Floats) -> Iterator[Uncertainty]:
+        for first in range(0, len(estimates), _VALUES_PER_BATCH):
+            batch = slice(first, first + _VALUES_PER_BATCH)
+            known = estimates[batch], np.zeros_like(estimates[batch]), deviations[:, batch]
+            yield Uncertainty.from_deviations(*known, self._resampling.interval)
 
     @cached_property
-    def _value_covariance(self) -> Floats:
+    def _value_covariance(self) -> covariance.Covariance:
         # No resample of firms can show a move that no firm made.
-        trials = self._record.trials
-        unseen = information.unseen_covariance(self._emission, self._rule, self._values, trials)
-        return self._uncertainty(self._values, self._deviations).covariance + unseen
+        unseen = unseen_errors(self._emission, self._rule, self._values, self._record.trials)
+        return covariance.of_draws(self._deviations).plus(unseen)
 
     def _mean_variances(self) -> Floats:
         factors = self._emission.by_group(self._resampling.widening)[:, :1]
@@ -83,9 +88,9 @@ class BootstrapResults(MLResults, kind="groups-bootstrap"):
         centre = emission.unbounded(self._values)
         slopes = emission.unbounded_slopes(self._values)
         deviations = self._widened(emission.unbounded(draws) - centre, slopes)
-        uncertainty = self._uncertainty(centre, deviations)
+        ends = np.hstack([each.limits(alpha) for each in self._uncertainties(centre, deviations)])
         # A value that no resample moves has both limits at its estimate.
-        ends = np.where(deviations.any(axis=0), uncertainty.limits(alpha), centre)
+        ends = np.where(deviations.any(axis=0), ends, centre)
         ends = self._parameters.natural(emission.bounded(ends))
         # A probability keeps Wilson's interval, stretched to hold the resamples' percentiles.
         places = np.r_[
@@ -100,7 +105,8 @@ class BootstrapResults(MLResults, kind="groups-bootstrap"):
         """Two-sided p-values of zero, from the resamples."""
         parameters = self._parameters
         deviations = self._deviations[:, parameters.free] * parameters.units
-        pvalues = self._uncertainty(self.params.to_numpy(), deviations).pvalues
+        batches = self._uncertainties(self.params.to_numpy(), deviations)
+        pvalues = np.concatenate([each.pvalues for each in batches])
         return pd.Series(pvalues, self.params.index).mask(self._held)
 
     def _reordered(self, model: Any, order: Integers) -> Self:
@@ -109,9 +115,6 @@ class BootstrapResults(MLResults, kind="groups-bootstrap"):
             name: getattr(old, name)[..., places] for name in ("values", "widening", "kept_errors")
         }
         return type(self)(model, self._reordered_record(order), old._replace(**moved))
-
-    def _for_summary(self) -> Any:
-        return self
 
     def _describe_fit(self) -> tuple[dict[str, Any], list[str]]:
         facts, notes = super()._describe_fit()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -23,8 +22,9 @@ from sgdyn.hmm.bayes.prior import GroupPrior
 from sgdyn.hmm.bayes.widening import widen_limits, widen_rule
 from sgdyn.hmm.data.tiles import evenly_spaced
 from sgdyn.hmm.homogeneity import HomogeneityTest
-from sgdyn.hmm.mle import sandwich, time_profile
+from sgdyn.hmm.mle import covariance, sandwich, time_profile
 from sgdyn.hmm.mle.clusters import stretch
+from sgdyn.hmm.mle.covariance import Covariance
 from sgdyn.hmm.report import group_plots
 from sgdyn.hmm.report.group_summary import group_label
 from sgdyn.hmm.results import KEPT_BY_ALL, GroupResults
@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 
 # The usual limits for rank-normalised R-hat and the effective sample size of four chains
 MOST_R_HAT, LEAST_EFFECTIVE_DRAWS = 1.01, 400
-_JUDGED_EFFECTS = 50  # Of hundreds of time effects, which mix alike, so many stand for all.
+# Time effects mix alike, so of more than the first number the second stand for all.
+_MOST_JUDGED_EFFECTS, _JUDGED_EFFECTS = 500, 50
 _LARGEST_PRIOR_SHARE = 0.25  # of a group's variance, before the summary says so
 
 
@@ -133,33 +134,11 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
         return pd.Series(eta, self.model.groups, name="eta")
 
     @cached_property
-    def _widening(self) -> tuple[Floats, Floats] | None:
+    def _widening(self) -> tuple[Floats, Covariance] | None:
         """What clustering multiplies each value's spread by, and the correlations that it gives."""
         if not self._support:
             return None
-        fitted = self._likelihood, self._pooled, self._shares
-        factors, correlations = sandwich.posterior_widening(*fitted)
-        if (profiled := self._profiled_widening) is not None:  # so as to agree with the summary
-            times = time_profile.many_effects(self._emission)
-            factors = np.where(np.isin(np.arange(len(factors)), times), factors, profiled)
-        return factors, correlations
-
-    @cached_property
-    def _profiled_widening(self) -> Floats | None:
-        if not (self._support and time_profile.has_many_effects(self._likelihood)):
-            return None
-        return time_profile.profiled_widening(self._likelihood, self._pooled, self._shares)
-
-    def _for_summary(self) -> Any:
-        # Covariates' and periods' average moves are simulated from the whole covariance.
-        needs_all = bool(self._rule.logits) or self._rule.n_matrices > 1
-        if needs_all or "_widening" in vars(self) or self._profiled_widening is None:
-            return self
-        twin = copy.copy(self)
-        twin.__dict__.update(
-            _widening=(self._profiled_widening, None), _cache={}, _mixing=self._mixing
-        )
-        return twin
+        return sandwich.posterior_widening(self._likelihood, self._pooled, self._shares)
 
     def _factors(self, alpha: float = 0.05) -> Floats:
         """Return how many times as wide as the posterior's each value's interval is."""
@@ -168,16 +147,12 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
         return np.maximum(self._widening[0] * stretch(self._value_df, alpha), 1)
 
     @cached_property
-    def _covariance(self) -> Floats:
-        parameters = self._parameters
-        draws = parameters.from_values(self._pooled)
+    def _value_covariance(self) -> Covariance:
         if not self._widening:
-            return np.atleast_2d(np.cov(draws, rowvar=False))
+            return covariance.of_draws(self._pooled)
         # Tests take Student's quantile themselves, so the errors leave it out.
-        factors = (self._factors() / stretch(self._value_df))[parameters.free]
-        errors = draws.std(axis=0, ddof=1) * factors
-        correlations = self._widening[1][np.ix_(parameters.free, parameters.free)]
-        return correlations * np.outer(errors, errors)
+        factors = self._factors() / stretch(self._value_df)
+        return self._widening[1].scaled(self._pooled.std(axis=0, ddof=1) * factors)
 
     def _value_limits(self, alpha: float) -> Floats:
         if (key := f"limits {alpha}") not in self._cache:
@@ -266,8 +241,9 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
 
     @cached_property
     def _mixing(self) -> pd.DataFrame:
-        times = time_profile.many_effects(self._emission)
-        skipped = np.setdiff1d(times, times[:: max(len(times) // _JUDGED_EFFECTS, 1)])
+        times = time_profile.time_places(self._emission)
+        every = len(times) // _JUDGED_EFFECTS if len(times) > _MOST_JUDGED_EFFECTS else 1
+        skipped = np.setdiff1d(times, times[::every])
         judged = np.setdiff1d(self._positions(covariances=False), skipped, assume_unique=True)
         return self._diagnose(judged, ("r_hat", "ess_bulk"))
 
@@ -418,8 +394,7 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
                 f"The estimates average over {n_modes} modes of the posterior; see `modes`."
             )
         if self._support:
-            times = time_profile.many_effects(self._emission)
-            factors = self._factors()[np.setdiff1d(self._parameters.free, times)]
+            factors = self._factors()[self._parameters.free]
             notes.append(
                 f"Intervals allow for persistence: the posterior's are widened {factors.min():.2f} "
                 f"to {factors.max():.2f} times (median {np.median(factors):.2f}, at the 95% "
@@ -459,6 +434,23 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
 
     def _state(self) -> State:
         return super()._state() | {"fit": self._record._asdict() | {"prior": vars(self.prior)}}
+
+    def _computed(self) -> State:
+        computed = super()._computed()
+        if widening := computed.get("_widening"):
+            computed["_widening"] = widening[0], widening[1].to_saved()
+        return computed
+
+    @classmethod
+    def restore(cls, version: int, state: State) -> Self:
+        """Rebuild a result from its saved state.
+
+        :meta private:
+        """
+        result = super().restore(version, state)
+        if saved := vars(result).get("_widening"):
+            vars(result)["_widening"] = saved[0], covariance.from_saved(saved[1])
+        return result
 
     @classmethod
     def _from_format_1(cls, state: State) -> State:

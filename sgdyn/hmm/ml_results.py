@@ -1,6 +1,5 @@
 """Results of a maximum-likelihood fit."""
 
-import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -19,8 +18,9 @@ from sgdyn.hmm.analysis.level_limits import level_limits
 from sgdyn.hmm.analysis.mobility import score_limit
 from sgdyn.hmm.components.choice import SLOPE_SD
 from sgdyn.hmm.data.sample import MOST_PERIODS_BY_PERIOD
-from sgdyn.hmm.mle import information, sandwich, time_profile
+from sgdyn.hmm.mle import covariance, curvature, sandwich
 from sgdyn.hmm.mle.clusters import critical_values, stretch
+from sgdyn.hmm.mle.covariance import Covariance, WholeCovariance
 from sgdyn.hmm.mle.ml_record import MLRecord
 from sgdyn.hmm.mle.resample import GroupResampler, ResamplingRecord, kept_errors, widening
 from sgdyn.hmm.results import KEPT_BY_ALL, GroupResults
@@ -83,21 +83,18 @@ class MLResults(GroupResults, kind="groups-ml"):
         return self.bic + 2 * self._entropy
 
     @cached_property
-    def _curvature(self) -> information.Curvature:
-        return information.invert_information(self._likelihood, self._values, self._record.trials)
+    def _curvature(self) -> curvature.Curvature:
+        return curvature.invert_information(self._likelihood, self._values, self._record.trials)
 
-    def _covariance_of_values(self, clustered: bool) -> Floats:
-        """Return the (value, value) covariance: the sandwich, or the inverse information."""
-        likelihood, values, curvature = self._likelihood, self._values, self._curvature
-        free = curvature.inverse
+    def _covariance_of_values(self, clustered: bool) -> Covariance:
+        """Return the sandwich, or the inverse information."""
+        likelihood, values, (_, moving, free) = self._likelihood, self._values, self._curvature
         if clustered:
-            free = sandwich.clustered(likelihood, values, curvature, self._shares)
-        return information.covariance(
-            likelihood, values, self._record.trials, curvature.moving, free
-        )
+            free = sandwich.clustered(likelihood, values, self._curvature, self._shares)
+        return curvature.of_all_values(likelihood, values, self._record.trials, moving, free)
 
     @cached_property
-    def _value_covariance(self) -> Floats:
+    def _value_covariance(self) -> Covariance:
         return self._covariance_of_values(self.cov_type == "cluster")
 
     @cached_property
@@ -105,32 +102,7 @@ class MLResults(GroupResults, kind="groups-ml"):
         """What clustering adds to each value's variance."""
         if not self._support:
             return None
-        return np.diag(self._value_covariance) - np.diag(self._covariance_of_values(False))
-
-    @cached_property
-    def _profiled_errors(self) -> time_profile.ProfiledErrors | None:
-        shares = self._shares if self._support else None
-        fitted = self._likelihood, self._values, self._record.trials
-        return time_profile.profiled_errors(*fitted, shares)
-
-    def _for_summary(self) -> Any:
-        rule = self._rule
-        # Covariates' and periods' average moves are simulated from the whole covariance.
-        needs_all = bool(rule.logits) or rule.n_matrices > 1 or "_value_covariance" in vars(self)
-        if needs_all or not time_profile.has_many_effects(self._likelihood):
-            return self
-        if (errors := self._profiled_errors) is None:
-            return self
-        twin = copy.copy(self)
-        twin.__dict__.update(
-            _value_covariance=errors.covariance, _added_variances=errors.added_variances
-        )
-        return twin
-
-    @cached_property
-    def _covariance(self) -> Floats:
-        free, units = self._parameters.free, self._parameters.units
-        return self._value_covariance[np.ix_(free, free)] * np.outer(units, units)
+        return self._variances - self._covariance_of_values(False).variances
 
     @property
     def bse(self) -> pd.Series:
@@ -142,7 +114,7 @@ class MLResults(GroupResults, kind="groups-ml"):
         """Flag the parameters that have no standard error."""
         emission, held = self._emission, np.zeros(len(self._values), dtype=bool)
         held[: emission.size] = emission.without_errors(self._values)
-        held |= np.diag(self._value_covariance) == 0
+        held |= self._variances == 0
         return held[self._parameters.free]
 
     def _limits(self, alpha: float) -> tuple[Floats, Floats]:
@@ -152,7 +124,7 @@ class MLResults(GroupResults, kind="groups-ml"):
     def _probabilities_at(self, z: Floats) -> Floats:
         """Return the rule's table with each entry moved `z` standard errors, (row, group) last."""
         rule = self._rule
-        table, variances = rule.table(self._values), rule.table(np.diag(self._value_covariance))
+        table, variances = rule.table(self._values), rule.table(self._variances)
         trials = self._record.trials[:, None]
         if self._added_variances is not None:
             # Dependent trials count as fewer (Korn and Graubard), which keeps the interval's skew.
@@ -163,7 +135,7 @@ class MLResults(GroupResults, kind="groups-ml"):
 
     def _value_limits(self, alpha: float) -> Floats:
         z = critical_values(self._value_df, alpha)
-        emission, errors = self._emission, np.sqrt(np.diag(self._value_covariance))
+        emission, errors = self._emission, np.sqrt(self._variances)
         margins = z * errors * emission.unbounded_slopes(self._values)
         limits = emission.bounded(emission.unbounded(self._values) + margins)
         if self._added_variances is not None:
@@ -174,30 +146,23 @@ class MLResults(GroupResults, kind="groups-ml"):
             limits[:, places] = level_limits(emission, *fit, alpha)
         return self._parameters.natural(limits)
 
-    def _mean_variances(self) -> Floats:
-        return self._emission.mean_variances(self._values, self._value_covariance)
-
     def _mean_limits(self, alpha: float) -> Floats:
         limits, z = self._value_limits(alpha), critical_values(self._value_df, alpha)
         variances = self._mean_variances()
         return self._emission.mean_limits(self._values, limits, z, variances, self._sizes)
 
-    def _normal_draws(self, count: int, first: int) -> tuple[Floats, Floats]:
-        """Draw the values from `first` on, as standard errors and multiples of them.
+    def _normal_scores(self, count: int, first: int) -> Floats:
+        """Draw the errors of the values from `first` on, in their standard deviations.
 
-        The multiples are normal, and stretched to reach Student's 95% limits.
+        They are normal, and stretched to reach Student's 95% limits.
         """
-        covariance = self._value_covariance[first:, first:]
-        if np.isnan(covariance).any():
+        if not self._has_errors:
             raise ValueError("The estimates are not at a maximum, so they have no intervals.")
-        errors = np.sqrt(np.diag(covariance))
-        divisor = np.where(errors > 0, errors, 1)
-        # Probabilities that sum to 1 make the matrix singular.
-        root = np.linalg.cholesky(
-            covariance / np.outer(divisor, divisor) + 1e-6 * np.eye(len(errors))
-        )
-        half = np.random.default_rng(0).standard_normal((count // 2, len(errors))) @ root.T
-        return errors, np.vstack([half, -half]) * stretch(self._value_df[first:])
+        among = self._value_covariance
+        if first:
+            among = WholeCovariance(among.among(np.arange(first, len(self._values))))
+        half = among.draw_scores(count // 2, np.random.default_rng(0))
+        return np.vstack([half, -half]) * stretch(self._value_df[first:])
 
     def _tables_at(self, z: Floats) -> Floats:
         """Turn rows of normal draws into the rule's values, with the intervals' spread."""
@@ -205,7 +170,7 @@ class MLResults(GroupResults, kind="groups-ml"):
         tables = self._probabilities_at(rule.table(z))
         largest = np.eye(rule.width, dtype=bool)[rule.table(self._values).argmax(axis=1)]
         tables[:, largest] = (1 - (tables * ~largest).sum(axis=-1)).clip(0)
-        errors = np.sqrt(np.diag(self._value_covariance))
+        errors = np.sqrt(self._variances)
         values = self._values[-rule.size :] + errors[-rule.size :] * z[:, -rule.size :]
         rule.table(values)[:] = tables / tables.sum(axis=-1, keepdims=True)
         return values
@@ -213,7 +178,7 @@ class MLResults(GroupResults, kind="groups-ml"):
     @cached_property
     def _plausible_tables(self) -> Floats:
         count = int(np.clip(2e6 // self._rule.size, 1000, _SIMULATED_TABLES))
-        return self._tables_at(self._normal_draws(count, self._emission.size)[1])
+        return self._tables_at(self._normal_scores(count, self._emission.size))
 
     def _mobility_limits(self, alpha: float) -> Floats:
         """Combine the intervals of the chances of staying (Zou and Donner's MOVER).
@@ -222,17 +187,17 @@ class MLResults(GroupResults, kind="groups-ml"):
         """
         rule, k = self._rule, self.model.k_groups
         places = np.einsum("mkk->mk", rule.matrices(np.arange(len(self._values))))
-        covariance = self._value_covariance[places[:, :, None], places[:, None]]
-        errors = np.sqrt(np.diag(self._value_covariance)[places]) + 1e-150
+        covariances = np.array([self._value_covariance.among(each) for each in places])
+        errors = np.sqrt(self._variances[places]) + 1e-150
         lower, upper = (self._value_limits(alpha)[:, places] - self._values[places]) / errors
         up, down = (
-            np.sqrt(np.einsum("mi,mij,mj->m", z, covariance, z).clip(0)) for z in (lower, upper)
+            np.sqrt(np.einsum("mi,mij,mj->m", z, covariances, z).clip(0)) for z in (lower, upper)
         )
         index = self._estimate("mobility").to_numpy()
         return (index + np.array([-down, up]) / max(k - 1, 1)).clip(0, k / max(k - 1, 1))
 
     def _plausible(self, count: int) -> Floats:
-        errors, z = self._normal_draws(count, 0)
+        errors, z = np.sqrt(self._variances), self._normal_scores(count, 0)
         return np.hstack([self._emission.displace(self._values, errors * z), self._tables_at(z)])
 
     def _weigh_differences(self, differences: Floats) -> dict[str, Floats]:
@@ -318,8 +283,8 @@ class MLResults(GroupResults, kind="groups-ml"):
         factors: Floats = np.ones(len(values))
         if method == "firms":
             factors = widening(likelihood, self._membership.smoothed)
-        covariance = partial(self._covariance_of_values, clustered=False)
-        kept = kept_errors(likelihood, values, covariance, drawn.values, factors)
+        plain = partial(self._covariance_of_values, clustered=False)
+        kept = kept_errors(likelihood, values, plain, drawn.values, factors)
         resampling = ResamplingRecord(method, interval, drawn.values, drawn.failures, factors, kept)
         return self.model.bootstrap_class(self.model, self._record, resampling)
 
@@ -348,7 +313,7 @@ class MLResults(GroupResults, kind="groups-ml"):
         notes = []
         if not self.converged:
             notes.append("The gradient has not vanished: these estimates are not a maximum.")
-        if np.isnan(self._value_covariance).any():
+        if not self._has_errors:
             notes.append("There are no intervals: the likelihood does not curve down here.")
         elif self._support:
             notes.append(
@@ -379,6 +344,23 @@ class MLResults(GroupResults, kind="groups-ml"):
     def _state(self) -> State:
         return super()._state() | {"fit": self._record._asdict()}
 
+    def _computed(self) -> State:
+        computed = super()._computed()
+        if "_value_covariance" in computed:
+            computed["_value_covariance"] = self._value_covariance.to_saved()
+        return computed
+
+    @classmethod
+    def restore(cls, version: int, state: State) -> Self:
+        """Rebuild a result from its saved state.
+
+        :meta private:
+        """
+        result = super().restore(version, state)
+        if (saved := vars(result).get("_value_covariance")) is not None:
+            vars(result)["_value_covariance"] = covariance.from_saved(saved)
+        return result
+
     @classmethod
     def _from_format_1(cls, state: State) -> State:
         """Keep format 1's clustered errors: the plain sandwich, with the normal's quantiles."""
@@ -388,7 +370,7 @@ class MLResults(GroupResults, kind="groups-ml"):
             likelihood = cls.model_class.from_saved(state["model"]).observed.likelihood
             state["computed"]["value_covariance"] = sandwich.unadjusted(
                 likelihood, values, state["fit"]["trials"]
-            )
+            ).to_saved()
         return state
 
     @classmethod

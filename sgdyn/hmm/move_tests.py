@@ -26,8 +26,10 @@ from sgdyn.hmm.components.likelihood import PanelLikelihood
 from sgdyn.hmm.components.logit import with_covariates
 from sgdyn.hmm.data.panel import Panel
 from sgdyn.hmm.data.regressors import RegressorUnits
-from sgdyn.hmm.mle import em, information, sandwich
+from sgdyn.hmm.mle import em, sandwich
 from sgdyn.hmm.mle.clusters import Shares
+from sgdyn.hmm.mle.covariance import is_known
+from sgdyn.hmm.mle.curvature import invert_information
 from sgdyn.hmm.mle.ml_record import MAXITER
 
 # The ratio is read to three decimals, which needs fewer digits than the estimates do.
@@ -126,13 +128,13 @@ def _covariances(fit: _Fit) -> Floats:
     likelihood, values, _ = fit
     with likelihood.at(values) as engine:
         trials = likelihood.rule.counts(engine.expect()[1]).sum(axis=1)
-    curvature = information.invert_information(likelihood, values, trials)
-    if np.isnan(curvature.inverse).any():
+    curvature = invert_information(likelihood, values, trials)
+    if not is_known(curvature.inverse):
         raise ValueError("The estimates are not at a maximum, so they have no tests.")
     shares = Shares(likelihood, values, likelihood.membership(values).smoothed)
     clustered = sandwich.clustered(likelihood, values, curvature, shares)
-    moving = curvature.moving.tocsr()[likelihood.emission.size :]
-    return np.array([moving @ each @ moving.T for each in (curvature.inverse, clustered)])
+    of_rule, both = np.arange(likelihood.emission.size, len(values)), (curvature.inverse, clustered)
+    return np.array([each.mapped(curvature.moving).among(of_rule) for each in both])
 
 
 def _test(full: _Fit, covariances: Floats, restricted: _Fit) -> dict[str, float]:

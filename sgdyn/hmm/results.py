@@ -47,7 +47,7 @@ from sgdyn.hmm.analysis.carry import Carry, learn
 from sgdyn.hmm.analysis.outcome_inputs import Columns
 from sgdyn.hmm.analysis.regression_forecast import forecast_of
 from sgdyn.hmm.analysis.turnover import AverageMoves, Turnover, average_moves, count_turnover
-from sgdyn.hmm.analysis.wald import as_wald, joint_test
+from sgdyn.hmm.analysis.wald import Restrictions, as_wald, joint_test
 from sgdyn.hmm.backtest import Backtest, run_backtest
 from sgdyn.hmm.components.group_spec import GroupData, GroupSpec, require_data
 from sgdyn.hmm.components.likelihood import Membership, PanelLikelihood
@@ -55,6 +55,7 @@ from sgdyn.hmm.data.panel import Panel
 from sgdyn.hmm.existence.verdict import GroupTest, judge_fit
 from sgdyn.hmm.mle import artefacts
 from sgdyn.hmm.mle.clusters import ClusterSupport, Shares
+from sgdyn.hmm.mle.covariance import Covariance, is_known
 from sgdyn.hmm.move_tests import MovesTest
 from sgdyn.hmm.report import barrier_plot, group_plots, group_summary, map_plot
 from sgdyn.hmm.report.group_columns import group_columns, standard_errors
@@ -135,9 +136,34 @@ class GroupResults(Results):
         cost = likelihood.pass_cost + per_step * likelihood.panel.n_steps
         return int(np.clip(_AVERAGING_OPERATIONS / cost, 20, most))
 
-    def _for_summary(self) -> Any:
-        """Return a result with the same intervals, but perhaps none for the time effects."""
-        return self
+    @cached_property
+    def _value_covariance(self) -> Covariance:
+        raise NotImplementedError
+
+    @property
+    def _variances(self) -> Floats:
+        return self._value_covariance.variances
+
+    @property
+    def _has_errors(self) -> bool:
+        return is_known(self._value_covariance)
+
+    @cached_property
+    def _covariance(self) -> Floats:
+        return self._on_arrays().whole_covariance()
+
+    @property
+    def bse(self) -> pd.Series:
+        """Standard errors."""
+        errors = np.sqrt(self._variances[self._parameters.free]) * self._parameters.units
+        return pd.Series(errors, self.params.index)
+
+    def _mean_variances(self) -> Floats:
+        of_groups = self._value_covariance.among(np.arange(self._emission.groups_size))
+        return self._emission.mean_variances(self._values, of_groups)
+
+    def _on_arrays(self) -> Restrictions:
+        return Restrictions(self.model, self.params.to_numpy(), self._value_covariance)
 
     def _describe_fit(self) -> tuple[dict[str, Any], list[str]]:
         """Return the facts and the notes that the summary has on this kind of fit."""
@@ -174,15 +200,6 @@ class GroupResults(Results):
         """Two-sided p-values of `tvalues`, from Student's distribution with `inference_df`."""
         return 2 * stdtr(self.inference_df, -self.tvalues.abs())
 
-    def _contrasts(self, hypotheses: Any) -> tuple[Floats, Floats, Floats]:
-        """Return the restrictions, their targets, and the values' shares in their variances."""
-        matrix, targets = linear_constraints(self._restrictions(hypotheses), self.model.param_names)
-        weights = np.zeros((len(matrix), len(self._values)))
-        variances = np.nan_to_num(np.diag(self._covariance))
-        weights[:, self._parameters.free] = matrix**2 * variances
-        weights /= np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
-        return matrix, targets, weights
-
     def t_test(self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None) -> Any:
         """Test linear hypotheses one by one, as in statsmodels, under any printed name.
 
@@ -191,7 +208,8 @@ class GroupResults(Results):
         test = super().t_test(r_matrix, cov_p, use_t)
         if not self._support or cov_p is not None or use_t is False:
             return test
-        df = self._support.combined_df(self._contrasts(r_matrix)[2])
+        matrix, _ = linear_constraints(self._restrictions(r_matrix), self.model.param_names)
+        df = self._support.combined_df(self._on_arrays().variance_shares(matrix))
         df = df if len(df) > 1 else df[0]
         return ContrastResults(effect=test.effect, t=test.tvalue, sd=test.sd, df_denom=df)
 
@@ -211,7 +229,8 @@ class GroupResults(Results):
         """
         if not self._support or cov_p is not None or invcov is not None or use_f is False:
             return super().wald_test(r_matrix, cov_p, invcov, use_f, df_constraints, scalar)
-        matrix, targets, weights = self._contrasts(r_matrix)
+        matrix, targets = linear_constraints(self._restrictions(r_matrix), self.model.param_names)
+        weights = self._on_arrays().variance_shares(matrix)
         df = self._support.combined_df(weights.mean(axis=0, keepdims=True))[0]
         gaps, covariance = matrix @ self.params.to_numpy() - targets, self.cov_params(matrix)
         test = joint_test(gaps, covariance, df_constraints or np.linalg.matrix_rank(matrix), df)
@@ -408,7 +427,7 @@ class GroupResults(Results):
         require_choice("name", name, (*quantities.NAMES, "shares"))
         require_alpha(alpha)
         if name == "shares":
-            members, has_errors = self._members, not np.isnan(self._covariance).any()
+            members, has_errors = self._members, self._has_errors
             draws = self._affordable(100, _OPERATIONS_PER_STEP)
             return roster.share_limits(members, self._plausible(draws) if has_errors else (), alpha)
         if name == "mobility" and not self._moves_by_firm:
@@ -550,8 +569,7 @@ class GroupResults(Results):
         rule = self._rule
         if self.model.endog is None or not (rule.n_slopes or rule.n_matrices > 1):
             return None
-        has_errors = not np.isnan(self._covariance).any()
-        plausible = self._plausible(self._affordable(50)) if has_errors else ()
+        plausible = self._plausible(self._affordable(50)) if self._has_errors else ()
         likelihood = self._likelihood
         return average_moves(likelihood, self._values, plausible, self._allows_autocorrelation)
 
@@ -1520,12 +1538,7 @@ class GroupResults(Results):
         Summary
             Prints as text, and has ``as_latex``, ``as_html``, ``as_csv`` and ``to_excel``.
         """
-        quick = self._for_summary()
-        facts, notes = quick._describe_fit()  # noqa: SLF001
-
-        def interval(name: str) -> pd.DataFrame:
-            return (self if name == "time_effects" else quick).interval(name, alpha)
-
+        facts, notes = self._describe_fit()
         findings = group_summary.GroupFindings(
             values=self._values,
             sizes=self._sizes,
@@ -1537,9 +1550,9 @@ class GroupResults(Results):
             grouping_covariates=self._grouping_names,
             artefacts=self._artefacts,
             autocorrelation=None if self._allows_autocorrelation else self._autocorrelation,
-            interval=interval,
+            interval=partial(self.interval, alpha=alpha),
             conf_int=partial(self.conf_int, alpha),
-            stays=partial(quick.turnover, alpha),
+            stays=partial(self.turnover, alpha),
             odds_ratios=partial(self.odds_ratios, alpha),
             initial_odds_ratios=partial(self.initial_odds_ratios, alpha),
         )
@@ -1554,7 +1567,7 @@ class GroupResults(Results):
         summary, estimates = self.summary(alpha=alpha), partial(self._estimates, alpha)
 
         def errors(name: str) -> Floats:
-            return standard_errors(self._spec, self._values, self._covariance, name)
+            return standard_errors(self._spec, self._variances, self._mean_variances(), name)
 
         return group_columns(summary, estimates, self.converged, which, options, errors)
 
@@ -1568,5 +1581,5 @@ class GroupResults(Results):
 
     def _drop_data(self) -> None:
         super()._drop_data()
-        for name in ("_membership", "_shares", "_curvature", "_profiled_errors"):
+        for name in ("_membership", "_shares", "_curvature"):
             self.__dict__.pop(name, None)

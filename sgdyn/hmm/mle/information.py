@@ -1,4 +1,4 @@
-"""Analytic scores and Hessians in the kernels' values, and the covariance that follows.
+"""Analytic scores and Hessians in the kernels' values.
 
 By Louis's formula, the Hessian is the expected complete-data Hessian plus the covariance of the
 complete-data score, both given the rows. It is built as ``half + half.T``, in chunks of steps.
@@ -9,15 +9,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, sparse
 
 from sgdyn._base.parallel import single_threaded_blas, thread_map
-from sgdyn._base.types import Flags, Floats, Integers
+from sgdyn._base.types import Floats, Integers
 from sgdyn._native import hmm_kernels
-from sgdyn.hmm.components.emission import Emission
 from sgdyn.hmm.components.likelihood import Membership, PanelLikelihood
-from sgdyn.hmm.components.parameters import directions
-from sgdyn.hmm.components.transitions import Markov
 from sgdyn.hmm.mle.logit_information import EndTerms, LogitTerms
 
 # A Hessian of this size takes 1.2 GB, and each of up to four parts of a panel holds one.
@@ -26,16 +22,6 @@ MOST_PARAMETERS, _MOST_PARTS = 12_000, 4
 _STEPS_PER_CHUNK, _NUMBERS_PER_CHUNK = 1024, 2**23
 # A step with a smaller chance of a group adds less than rounding to that group's rows.
 _NEGLIGIBLE_SHARE = 1e-16
-# A row of a transition matrix with fewer expected departures than this is not estimated.
-_LEAST_DEPARTURES = 1e-6
-
-
-class Curvature(NamedTuple):
-    """The free values' positions, how all values move with them, and their inverse information."""
-
-    free: Integers
-    moving: sparse.csc_array
-    inverse: Floats
 
 
 class _Chunk(NamedTuple):
@@ -237,69 +223,3 @@ def penalized_information(likelihood: PanelLikelihood, values: Floats) -> Floats
     information, slopes = -hessian(likelihood, values), likelihood.slope_places
     information[slopes, slopes] += likelihood.rule.ridge * likelihood.rule.penalty_weights
     return information
-
-
-def invert_information(likelihood: PanelLikelihood, values: Floats, trials: Floats) -> Curvature:
-    """Invert the information at a maximum; the inverse is NaN if the values are not at one.
-
-    `trials` is the expected number of draws from each row of the rule's table. A probability of
-    exactly 0 has no curvature to measure. It is held fixed for the other values' sake.
-    """
-    emission, rule = likelihood.emission, likelihood.rule
-    baselines, held = _held(rule, values, trials)
-    information = penalized_information(likelihood, values)
-    for flags in emission.held(values):
-        held[: emission.size] = flags
-        free, moving = directions(emission, rule, baselines, held)
-        inverse = _invert(moving.T @ information @ moving)
-        if not np.isnan(inverse).any():
-            break
-    return Curvature(free, moving, inverse)
-
-
-def covariance(
-    likelihood: PanelLikelihood,
-    values: Floats,
-    trials: Floats,
-    moving: sparse.csc_array,
-    free: Floats,
-) -> Floats:
-    """Return the covariance of all values, held ones included, from that of the `free` ones."""
-    emission, rule = likelihood.emission, likelihood.rule
-    at_limit = np.r_[emission.held_errors(values, likelihood.panel), np.zeros(rule.size)]
-    unseen = unseen_covariance(emission, rule, values, trials)
-    return moving @ free @ moving.T + unseen + np.outer(at_limit, at_limit)
-
-
-def _held(rule: Markov, values: Floats, trials: Floats) -> tuple[Integers, Flags]:
-    """Return each row's largest probability, and the values that have no curvature to measure."""
-    table = rule.table(values)
-    held = np.zeros(len(values), dtype=bool)
-    never = (table <= rule.floors) | (trials < _LEAST_DEPARTURES)[:, None]
-    rule.table(held)[:] = never
-    return table.argmax(axis=1), held
-
-
-def unseen_covariance(emission: Emission, rule: Markov, values: Floats, trials: Floats) -> Floats:
-    """Give each probability at 0 the variance of Jeffreys' posterior after no success."""
-    baselines, held = _held(rule, values, trials)
-    free, _ = directions(emission, rule, baselines, held)
-    everything, all_directions = directions(emission, rule, baselines)
-    is_held = ~np.isin(everything, free)
-    n = trials[(everything[is_held] - emission.size - rule.n_coefficients) // rule.width]
-    at_zero = all_directions[:, is_held]
-    return (at_zero.multiply(0.5 * (n + 0.5) / (n + 1) ** 2 / (n + 2)) @ at_zero.T).toarray()
-
-
-def _invert(information: Floats) -> Floats:
-    """Invert an information matrix. Where it is flat the variance is huge, not undefined."""
-    scale = 1 / np.sqrt(np.maximum(abs(np.diag(information)), 1e-6))
-    outer = np.outer(scale, scale)
-    for ridge in (0, 1e-9, 1e-5):
-        try:
-            root = linalg.cholesky(information * outer + ridge * np.eye(len(scale)), lower=True)
-        except linalg.LinAlgError:
-            continue
-        lower = linalg.lapack.dpotri(root, lower=True)[0]
-        return (lower + np.tril(lower, -1).T) * outer
-    return np.full_like(information, np.nan)

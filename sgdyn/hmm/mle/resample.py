@@ -15,9 +15,11 @@ from sgdyn._base.types import Floats, Integers, Seed
 from sgdyn.hmm.components.likelihood import PanelLikelihood
 from sgdyn.hmm.components.paths import draw_lives, draw_paths
 from sgdyn.hmm.components.simulation import draw_rows
-from sgdyn.hmm.mle import em, information, search
+from sgdyn.hmm.mle import em, search
 from sgdyn.hmm.mle.absent_controls import hold_absent_slopes
 from sgdyn.hmm.mle.clusters import FEWEST_FIRMS
+from sgdyn.hmm.mle.covariance import Covariance
+from sgdyn.hmm.mle.curvature import can_invert
 
 METHODS = ("firms", "parametric")
 # EM's limits in a refit, whose estimate needs fewer digits than the sample's
@@ -154,7 +156,7 @@ def widening(likelihood: PanelLikelihood, smoothed: Floats) -> Floats:
 def kept_errors(
     likelihood: PanelLikelihood,
     values: Floats,
-    covariance: Callable[[], Floats],
+    covariance: Callable[[], Covariance],
     resamples: Floats,
     factors: Floats,
 ) -> Floats:
@@ -172,8 +174,8 @@ def kept_errors(
         emission.groups_size : emission.size,
         emission.size + rule.free_coefficients,
     ]
-    if len(places) and len(values) <= information.MOST_PARAMETERS:
-        errors = np.sqrt(np.diag(covariance()))[places]
+    if len(places) and can_invert(likelihood):
+        errors = np.sqrt(covariance().variances)[places]
         # Spreads are compared on the scale that intervals are built on.
         spreads = emission.unbounded(resamples).std(axis=0) * factors
         spreads /= emission.unbounded_slopes(values)

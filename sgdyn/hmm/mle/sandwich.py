@@ -1,6 +1,7 @@
 """The covariance of estimates when the rows of a cluster may depend on each other in any way."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from scipy.special import ndtri
@@ -9,8 +10,10 @@ from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn.hmm.components.emission import Emission
 from sgdyn.hmm.components.likelihood import PanelLikelihood
 from sgdyn.hmm.components.parameters import directions
-from sgdyn.hmm.mle import information
+from sgdyn.hmm.mle import information, time_profile
 from sgdyn.hmm.mle.clusters import FEWEST_FIRMS, ClusterSupport, Shares
+from sgdyn.hmm.mle.covariance import Covariance, fewer_rows, per_error
+from sgdyn.hmm.mle.curvature import Curvature, Information, invert_information, of_all_values
 
 # A cluster that holds nearly all of a basis has a score near 0, which rounding would decide.
 _LARGEST_SHARE = 0.9
@@ -26,40 +29,34 @@ _NOISE = 4
 
 
 def clustered(
-    likelihood: PanelLikelihood,
-    values: Floats,
-    curvature: information.Curvature,
-    shares: Shares,
-    scores: Iterable[tuple[Integers, Floats]] | None = None,
-) -> Floats:
+    likelihood: PanelLikelihood, values: Floats, curvature: Curvature, shares: Shares
+) -> Covariance:
     """Return the free values' covariance, from how far each cluster pulls the estimates.
 
     A cluster's pull is one Newton step on its score. Dividing it by one less the cluster's share
     gives about the change from leaving the cluster out, so this is close to the jackknife, which
-    keeps its level with few clusters. Any `scores` are the clusters' in the free values.
+    keeps its level with few clusters.
     """
     free, moving, inverse = curvature
-    total = np.zeros_like(inverse)
-    if scores is None:
-        in_values = information.cluster_scores(likelihood, values, shares.clusters.of_step)
-        scores = ((clusters, each @ moving) for clusters, each in in_values)
-    for clusters, in_free in scores:
-        leverage = shares.leverage(clusters, free)
-        pulls = in_free @ inverse / (1 - np.minimum(leverage, _LARGEST_SHARE))
-        total += pulls.T @ pulls
-    total *= 1 - 1 / max(len(shares.clusters.starts), 2)
-    total += _of_penalty(likelihood, curvature)
+    scoring = time_profile if time_profile.has_many_effects(likelihood) else information
+    factor = np.sqrt(1 - 1 / max(len(shares.clusters.starts), 2))
 
-    effects = np.diag(total) / np.diag(inverse)
+    def pulls() -> Iterator[Floats]:
+        for clusters, scores in scoring.cluster_scores(likelihood, values, shares.clusters.of_step):
+            leverage = np.minimum(shares.leverage(clusters, free), _LARGEST_SHARE)
+            yield inverse.times(scores @ moving) * (factor / (1 - leverage))
+        yield _pulls_of_penalty(likelihood, curvature)
+
+    root = fewer_rows(pulls())
+    effects = (root**2).sum(axis=0) * per_error(inverse) ** 2
     least = _least_design_effects(likelihood, values, curvature, effects, shares.support)
-    lacking = np.sqrt((least - effects).clip(0))
-    return total + inverse * np.outer(lacking, lacking)
+    return inverse.scaled(np.sqrt((least - effects).clip(0))).plus(root)
 
 
 def _least_design_effects(
     likelihood: PanelLikelihood,
     values: Floats,
-    curvature: information.Curvature,
+    curvature: Curvature,
     effects: Floats,
     support: ClusterSupport,
 ) -> Floats:
@@ -71,7 +68,7 @@ def _least_design_effects(
     # One cluster always agrees with itself, a slope may rest on a few moves, and where the
     # likelihood is flat there is no score at all. Those keep at least the model's variance.
     unsure = (support.effective[free] < FEWEST_FIRMS) | np.isin(free, likelihood.slope_places)
-    least = 1.0 * (unsure | (np.diag(curvature.inverse) > _FLAT_VARIANCE))
+    least = 1.0 * (unsure | (curvature.inverse.variances > _FLAT_VARIANCE))
 
     # Like values, such as all the means, persist alike. A low effect is raised towards their
     # average, as far as chance explains their differences (James and Stein's weight).
@@ -113,43 +110,40 @@ def skew_factors(emission: Emission, values: Floats, added: Floats, alpha: float
     return factors
 
 
-def unadjusted(likelihood: PanelLikelihood, values: Floats, trials: Floats) -> Floats:
+def unadjusted(likelihood: PanelLikelihood, values: Floats, trials: Floats) -> Covariance:
     """Return all values' covariance by the plain sandwich, which results of format 1 have."""
-    curvature = information.invert_information(likelihood, values, trials)
-    pulls = information.firm_scores(likelihood, values) @ curvature.moving @ curvature.inverse
-    free = pulls.T @ pulls * len(pulls) / (len(pulls) - 1) + _of_penalty(likelihood, curvature)
-    return information.covariance(likelihood, values, trials, curvature.moving, free)
+    free, moving, inverse = curvature = invert_information(likelihood, values, trials)
+    pulls = inverse.times(information.firm_scores(likelihood, values) @ moving)
+    pulls *= np.sqrt(len(pulls) / (len(pulls) - 1))
+    root = fewer_rows([pulls, _pulls_of_penalty(likelihood, curvature)])
+    sandwich = inverse.scaled(np.zeros(len(free))).plus(root)
+    return of_all_values(likelihood, values, trials, moving, sandwich)
 
 
-def _of_penalty(likelihood: PanelLikelihood, curvature: information.Curvature) -> Floats:
-    """Return the part of the covariance that is the penalty's, which no score stands for."""
-    by_penalty = curvature.moving[likelihood.slope_places] @ curvature.inverse
-    return likelihood.rule.ridge * likelihood.rule.penalty_weights * by_penalty.T @ by_penalty
+def _pulls_of_penalty(likelihood: PanelLikelihood, curvature: Curvature) -> Floats:
+    """Return a row for each slope, whose penalty has a part in the covariance but no score."""
+    rule, slopes = likelihood.rule, curvature.moving[likelihood.slope_places].toarray()
+    return curvature.inverse.times(np.sqrt(rule.ridge * rule.penalty_weights)[:, None] * slopes)
 
 
 def posterior_widening(
     likelihood: PanelLikelihood, draws: Floats, shares: Shares
-) -> tuple[Floats, Floats]:
+) -> tuple[Floats, Covariance]:
     """Return what clustering multiplies each value's posterior spread by, and its correlations.
 
     The posterior's variance gains what clustering adds to the variance of the likelihood's
     estimate. What the prior and rival modes add is thus kept, but not multiplied.
     """
     emission, rule, centre = likelihood.emission, likelihood.rule, draws.mean(axis=0)
-    free, moving = directions(emission, rule, rule.table(centre).argmax(axis=1))
-    precision = moving.T @ information.penalized_information(likelihood, centre) @ moving
-    inverse = _inverse_within(precision, draws, free)
-    robust = clustered(likelihood, centre, information.Curvature(free, moving, inverse), shares)
-    robust, plain = moving @ robust @ moving.T, (moving @ inverse * moving.toarray()).sum(axis=1)
-    variances = np.diag(robust)
-    gain = (variances - plain) / np.maximum(np.maximum(draws.var(axis=0), plain), 1e-300)
-    errors = np.sqrt(np.maximum(variances, 1e-300))
-    correlations = robust / errors / errors[:, None]
-    np.fill_diagonal(correlations, 1)
-    return np.sqrt((1 + gain).clip(0)), correlations
+    along = directions(emission, rule, rule.table(centre).argmax(axis=1))
+    curvature = Information(likelihood, centre).curvature(*along, partial(_inverse_within, draws))
+    robust = clustered(likelihood, centre, curvature, shares).mapped(curvature.moving)
+    plain = curvature.inverse.mapped(curvature.moving).variances
+    gain = (robust.variances - plain) / np.maximum(np.maximum(draws.var(axis=0), plain), 1e-300)
+    return np.sqrt((1 + gain).clip(0)), robust.scaled(per_error(robust))
 
 
-def _inverse_within(precision: Floats, draws: Floats, free: Integers) -> Floats:
+def _inverse_within(draws: Floats, precision: Floats, free: Integers) -> Floats:
     """Invert the information, but let the posterior's spread bound it where it is flat.
 
     The posterior mean is no maximum, so the likelihood need not curve down there.

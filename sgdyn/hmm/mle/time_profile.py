@@ -1,112 +1,114 @@
-"""The covariance of all values but the time effects, without the matrix of those.
+"""The inverse information of a model with thousands of time effects, without the matrix of those.
 
-With thousands of time effects the whole information takes a minute and gigabytes, and a summary
-shows none of them. Split it into G for the other values, T for the time effects, and B between.
-When the others move, the time effects follow by F = -inverse(T) B, so the others' covariance is the
-inverse of G + B'F, and a cluster's score in them gains its score in the time effects times F. That
-is exact, and quick because T is a band: a firm's rows far apart say nothing of each other's group.
+The whole information would take a minute and gigabytes. Split it into G for the other values, T for
+the time effects, and B between. When the others move, the time effects follow by F = -inverse(T) B.
+So the others' covariance is the inverse of G + B'F, and a time effect errs by F times their errors,
+plus an independent part whose covariance is inverse(T). That is exact, and quick as T is a band.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 
 from sgdyn._base.parallel import single_threaded_blas
 from sgdyn._base.types import Floats, Integers
 from sgdyn.hmm.components.emission import Emission
 from sgdyn.hmm.components.likelihood import PanelLikelihood
 from sgdyn.hmm.components.shift import indicators
-from sgdyn.hmm.mle import information, sandwich
-from sgdyn.hmm.mle.clusters import Shares
+from sgdyn.hmm.mle import information
+from sgdyn.hmm.mle.band import BandInverse
+from sgdyn.hmm.mle.covariance import FactoredCovariance, WholeCovariance, is_known, per_error
 
-MANY_EFFECTS = 500  # with fewer, the whole matrix takes a fraction of a second
+MANY_EFFECTS = 100  # With fewer, the whole matrix is as quick.
 # B comes from differences of the exact gradient, over this part of a standard error. Curvature and
 # rounding then each cost it less than a millionth.
 _STEP = 1e-5
 _FORGOTTEN = 1e-10  # a score's trace in later periods ends at this part of a typical score
-_NUMBERS_PER_CHUNK = 2**22  # 32 MB
+_NUMBERS_PER_CHUNK = 2**19  # 4 MB
 
 
-class ProfiledErrors(NamedTuple):
-    """What the whole information would give, but 0 wherever a time effect is concerned."""
-
-    covariance: Floats  # (value, value); its zeros are never written, and so take no memory
-    added_variances: Floats | None  # by clustering
+def time_places(emission: Emission) -> Integers:
+    """Return where the time effects are among the values."""
+    return emission.groups_size + np.arange(emission.shift.cells.size if emission.shift else 0)
 
 
-def many_effects(emission: Emission) -> Integers:
-    """Return the places of the time effects if it pays to leave them out, and otherwise none."""
-    count = emission.shift.cells.size if emission.shift else 0
-    return emission.groups_size + np.arange(count if count > MANY_EFFECTS else 0)
+def many_effects(likelihood: PanelLikelihood) -> Integers:
+    """Return the places of the time effects if it pays to treat them apart, and otherwise none."""
+    times = time_places(likelihood.emission)
+    # Each of the other values costs a pass over the panel.
+    n_others = likelihood.emission.size + likelihood.rule.size - len(times)
+    return times if len(times) > max(MANY_EFFECTS, n_others / 2) else times[:0]
 
 
 def has_many_effects(likelihood: PanelLikelihood) -> bool:
-    """Tell whether it pays to leave the time effects out of the covariance."""
-    return bool(len(many_effects(likelihood.emission)))
+    """Tell whether it pays to treat the time effects apart."""
+    return bool(len(many_effects(likelihood)))
 
 
-def profiled_widening(likelihood: PanelLikelihood, draws: Floats, shares: Shares) -> Floats | None:
-    """Return the factors of `sandwich.posterior_widening`, but 1 for each time effect."""
-    centre = draws.mean(axis=0)
-    # No probability is 0 at a posterior mean, so its number of trials plays no part.
-    trials = np.ones(len(likelihood.rule.table(centre)))
-    if (errors := profiled_errors(likelihood, centre, trials, shares)) is None:
-        return None
-    assert errors.added_variances is not None
-    plain = np.diag(errors.covariance) - errors.added_variances
-    others, factors = np.flatnonzero(plain > 0), np.ones(len(centre))
-    whole = np.maximum(draws[:, others].var(axis=0), plain[others])
-    factors[others] = np.sqrt((1 + errors.added_variances[others] / whole).clip(0))
-    return factors
+class TimeProfile:
+    """G and the inverse of T at some values. It raises LinAlgError unless T curves down."""
+
+    def __init__(self, likelihood: PanelLikelihood, values: Floats) -> None:
+        shift = likelihood.emission.shift
+        assert shift is not None
+        self._likelihood, self._values = likelihood, values
+        self._times = time_places(likelihood.emission)
+        self._others = np.delete(np.arange(len(values)), self._times)
+        # Each variable's effects, weighted by their shares of its cells, sum to 0.
+        weights = shift.shares[:, :, None] * np.eye(shift.n_variables)
+        with single_threaded_blas():
+            band = _time_information(likelihood, values)
+            self._effects = BandInverse.of(band, np.concatenate(weights))
+        self._has_cells = 1.0 * (shift.cells.ravel() > 0)
+        narrow = _with_effects_removed(likelihood, values)
+        self._information = information.penalized_information(narrow, values[self._others])
+
+    def inverse(
+        self, moving: sparse.csc_array, invert: Callable[[Floats], Floats]
+    ) -> FactoredCovariance:
+        """Return the covariance of the other free values, `moving` so, and of the time effects."""
+        narrow = moving[self._others]
+        own = narrow.T @ self._information @ narrow
+        steps = _STEP / np.sqrt(np.maximum(np.diag(own), 1))
+        with single_threaded_blas():
+            cross = _cross_information(self._likelihood, self._values, self._times, moving, steps)
+            following = -self._effects.times(cross) * self._has_cells[:, None]
+            root = _root(WholeCovariance(invert(own + cross.T @ following)))
+            root = np.hstack([root, root @ following.T])
+        places = len(own) + np.arange(len(self._times))
+        return FactoredCovariance(root, self._effects, places, self._has_cells)
 
 
-def profiled_errors(
-    likelihood: PanelLikelihood, values: Floats, trials: Floats, shares: Shares | None
-) -> ProfiledErrors | None:
-    """Return the errors, clustered if given `shares`; None if the likelihood is not curved down."""
-    emission = likelihood.emission
-    assert emission.shift is not None
-    times = slice(emission.groups_size, emission.groups_size + emission.shift.cells.size)
-    others = np.r_[: times.start, times.stop : len(values)]
-    narrow = _with_effects_removed(likelihood, values)
-    free, moving, inverse = information.invert_information(narrow, values[others], trials)
-    if np.isnan(inverse).any():
-        return None
-    widened = sparse.csc_array(indicators(others, len(values)).T @ moving)
-    with single_threaded_blas():
-        cross = _cross_information(likelihood, values, times, widened, np.sqrt(np.diag(inverse)))
-        time_scores, band = _time_information(likelihood, values)
-        try:
-            following = _follow(band, cross, emission.shift.shares)
-        except linalg.LinAlgError:
-            return None
-        remaining = np.eye(len(free)) + inverse @ (cross.T @ following)
-        if np.isnan(remaining).any() or np.linalg.eigvals(remaining).real.min() <= 0:
-            return None
-        inverse = np.linalg.solve(remaining, inverse)
+def _root(covariance: WholeCovariance) -> Floats:
+    """Return rows whose ``rows.T @ rows`` is a covariance, however near it is to singular."""
+    if not is_known(covariance):
+        return covariance.matrix
+    scales = per_error(covariance)
+    sizes, axes = np.linalg.eigh(covariance.scaled(scales).matrix)
+    return np.sqrt(sizes.clip(0))[:, None] * axes.T / scales
 
-    def of_others(of_free: Floats) -> Floats:
-        return information.covariance(narrow, values[others], trials, moving, of_free)
 
-    def cluster_scores(of_step: Integers) -> Iterator[tuple[Integers, Floats]]:
-        in_times = sparse.csr_array(indicators(of_step, of_step[-1] + 1).T @ time_scores)
-        for clusters, scores in information.cluster_scores(narrow, values[others], of_step):
-            yield clusters, scores @ moving + in_times[clusters] @ following
-
-    covariance, added = np.zeros((len(values), len(values))), None
-    block = plain = of_others(inverse)
-    if shares:
-        curvature = information.Curvature(others[free], widened, inverse)
-        scores = cluster_scores(shares.clusters.of_step)
-        block = of_others(sandwich.clustered(likelihood, values, curvature, shares, scores))
-        added = np.zeros(len(values))
-        added[others] = np.diag(block - plain)
-    covariance[np.ix_(others, others)] = block
-    return ProfiledErrors(covariance, added)
+def cluster_scores(
+    likelihood: PanelLikelihood, values: Floats, cluster_of_step: Integers
+) -> Iterator[tuple[Integers, Floats]]:
+    """Do what `information.cluster_scores` does, with no array of steps by time effects."""
+    times, panel = time_places(likelihood.emission), likelihood.panel
+    smoothed = likelihood.membership(values).smoothed
+    by_step = np.einsum("nk,nka->na", smoothed, _mean_scores(likelihood, values))
+    p = by_step.shape[1]
+    columns = panel.period_of_step[:, None] * p + np.arange(p)
+    places = cluster_of_step.repeat(p), columns.ravel()
+    in_times = sparse.csr_array((by_step.ravel(), places), (cluster_of_step[-1] + 1, len(times)))
+    narrow, size = _with_effects_removed(likelihood, values), _NUMBERS_PER_CHUNK // len(times)
+    pieces = information.cluster_scores(narrow, np.delete(values, times), cluster_of_step)
+    in_others = np.vstack([scores for _, scores in pieces])
+    for first in range(0, len(in_others), size):
+        clusters = np.arange(first, min(first + size, len(in_others)))
+        before, after = np.hsplit(in_others[clusters], times[:1])
+        yield clusters, np.hstack([before, in_times[clusters].toarray(), after])
 
 
 def _with_effects_removed(likelihood: PanelLikelihood, values: Floats) -> PanelLikelihood:
@@ -129,9 +131,9 @@ def _with_effects_removed(likelihood: PanelLikelihood, values: Floats) -> PanelL
 def _cross_information(
     likelihood: PanelLikelihood,
     values: Floats,
-    times: slice,
+    times: Integers,
     moving: sparse.csc_array,
-    errors: Floats,
+    steps: Floats,
 ) -> Floats:
     """Return B, as (time effect, free value)."""
     with likelihood.at(values) as engine:
@@ -140,8 +142,8 @@ def _cross_information(
             return likelihood.gradient(at, engine.expect())[times] if engine.set(at) else None
 
         centre = likelihood.gradient(values, engine.expect())[times]
-        cross = np.full((times.stop - times.start, len(errors)), np.nan)
-        for j, size in enumerate(_STEP * np.minimum(errors, 1)):
+        cross = np.full((len(times), len(steps)), np.nan)
+        for j, size in enumerate(steps):
             for step in (size, -size):  # a value on a limit can move only one way
                 if (moved := gradient(values + step * moving[:, [j]].toarray()[:, 0])) is not None:
                     cross[:, j] = (centre - moved) / step
@@ -149,10 +151,18 @@ def _cross_information(
     return cross
 
 
-def _time_information(
-    likelihood: PanelLikelihood, values: Floats
-) -> tuple[sparse.csr_array, Floats]:
-    """Return each step's score in the time effects, and T as scipy's lower band.
+def _mean_scores(likelihood: PanelLikelihood, values: Floats) -> Floats:
+    """Return the (step, group, variable) scores in the means, and so in a step's time effects."""
+    emission, panel, p = likelihood.emission, likelihood.panel, likelihood.emission.n_numeric
+    scores = np.empty((panel.n_steps, emission.k_groups, p))
+    for steps in likelihood.chunks(size=max(_NUMBERS_PER_CHUNK // emission.groups_size, 16)):
+        rows = emission.inputs(values, panel, steps)
+        scores[steps] = emission.derivatives(values, rows)[0][..., :p].swapaxes(0, 1)
+    return scores
+
+
+def _time_information(likelihood: PanelLikelihood, values: Floats) -> Floats:
+    """Return T as scipy's lower band.
 
     By Louis's formula, T is the expected curvature less the covariance of the scores, which vary
     with the unknown groups.
@@ -170,10 +180,9 @@ def _time_information(
         sums = indicators(panel.period_of_step[steps], n_periods).T @ blocks.reshape(-1, p * p)
         by_lag[lag] += sums.reshape(-1, p, p)
 
-    scores, backward = np.empty((n_steps, k, p)), np.empty((n_steps, k, k))
+    scores, backward = _mean_scores(likelihood, values), np.empty((n_steps, k, k))
     for steps in chunks:
         rows = emission.inputs(values, panel, steps)
-        scores[steps] = emission.derivatives(values, rows)[0][..., :p].swapaxes(0, 1)
         backward[steps] = likelihood.arrivals(values, filtered, steps).backward
         curvature = emission.mean_curvature(values, rows)[..., :p]
         add(0, steps, -np.einsum("nk,knab->nab", smoothed[steps], curvature))
@@ -199,15 +208,4 @@ def _time_information(
         period, a, b = np.nonzero(np.tril(blocks) if lag == 0 else blocks)
         band[lag * p + a - b, (period - lag) * p + b] = blocks[period, a, b]
     band[0, emission.shift.cells.ravel() == 0] = 1  # an effect without a cell stays as it is
-    columns = panel.period_of_step[:, None] * p + np.arange(p)
-    entries = expected.ravel(), columns.ravel(), p * np.arange(n_steps + 1)
-    return sparse.csr_array(entries, (n_steps, n_periods * p)), band
-
-
-def _follow(band: Floats, cross: Floats, shares: Floats) -> Floats:
-    """Return F, along which each variable's effects, weighted by their `shares`, still sum to 0."""
-    p = shares.shape[1]
-    weights = (shares[:, :, None] * np.eye(p)).reshape(-1, p)
-    solved = linalg.solveh_banded(band, np.hstack([weights, cross]), lower=True, check_finite=False)
-    level, unconstrained = solved[:, :p], solved[:, p:]
-    return level @ np.linalg.solve(weights.T @ level, weights.T @ unconstrained) - unconstrained
+    return band
