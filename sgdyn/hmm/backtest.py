@@ -18,6 +18,7 @@ from sgdyn.hmm.analysis.matching import period_of_step, read_period
 from sgdyn.hmm.data.panel import Panel
 from sgdyn.hmm.data.tiles import evenly_spaced
 
+MOST_STEPS = 10_000  # periods ahead; more is a slip, such as a date
 _LEAST_PERIODS = 2  # before the first forecast, so that a move can be seen
 
 
@@ -103,7 +104,7 @@ def run_backtest(
     """Score the forecasts of results that `refit` gives for the flagged rows of a panel."""
     periods = period_of_step(panel)
     first = read_period(panel, start, "start", _LEAST_PERIODS)
-    steps = min(require_integer("steps", steps, 1, 10_000), int(periods.max()) + 1 - first)
+    steps = min(require_integer("steps", steps, 1, MOST_STEPS), int(periods.max()) + 1 - first)
     seen = np.unique(periods[panel.observed_steps])
     origins = seen[max(np.searchsorted(seen, first) - 1, 0) : -1]
     origins = evenly_spaced(origins, require_integer("refits", refits, 1))

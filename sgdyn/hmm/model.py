@@ -9,7 +9,14 @@ import numpy as np
 import pandas as pd
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from sgdyn._base.checks import require_choice, require_frame, require_integer, snapshot
+from sgdyn._base.checks import (
+    require_choice,
+    require_data,
+    require_flag,
+    require_frame,
+    require_integer,
+    snapshot,
+)
 from sgdyn._base.formulas import caller_context
 from sgdyn._base.model import Model
 from sgdyn._base.parallel import Progress
@@ -22,7 +29,7 @@ from sgdyn.hmm.bayes.posterior import Posterior
 from sgdyn.hmm.bayes.prior import GroupPrior, in_order
 from sgdyn.hmm.bootstrap_results import BootstrapResults
 from sgdyn.hmm.components import support
-from sgdyn.hmm.components.group_spec import GroupData, GroupSpec, require_data
+from sgdyn.hmm.components.group_spec import GroupData, GroupSpec
 from sgdyn.hmm.components.move_options import MoveOptions
 from sgdyn.hmm.data.lags import row_keys
 from sgdyn.hmm.data.levels import expand, find_levels
@@ -132,8 +139,7 @@ class StrategicGroupHMM(Model, results=(MLResults, BootstrapResults, GibbsResult
         exog_initial: Any = None,
         penalize_slopes: bool = True,
     ) -> None:
-        if not isinstance(time_effects, bool | np.bool_):
-            raise ValueError(f"time_effects must be True or False; got {time_effects!r}.")
+        require_flag("time_effects", time_effects)
         scaling = support.emission_class(family).scaling
         moves = MoveOptions.checked(exit, allowed_moves, initial, penalize_slopes)
         given = {"controls": exog, "switching": exog_switching}

@@ -14,6 +14,7 @@ from sgdyn._base.checks import require_integer, show
 from sgdyn._base.summary import PrintsSummary, Summary
 from sgdyn._base.tables import Table, hypothesis_table, pvalue
 from sgdyn._base.types import Floats
+from sgdyn._base.wording import counted, list_names
 from sgdyn.hmm.analysis import variance_split
 from sgdyn.hmm.analysis.membership_regression import (
     MembershipRegression,
@@ -115,10 +116,9 @@ class OutcomeTest(PrintsSummary):
 
 def _describe_design(test: OutcomeTest) -> Iterator[str]:
     def spell(names: tuple[Hashable, ...]) -> str:
-        more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
-        return ", ".join(map(str, names[:_MOST_NAMED])) + more
+        return list_names(map(str, names), _MOST_NAMED)
 
-    lead = f"The outcome is that of {test.lead} period{'s' * (test.lead > 1)} later."
+    lead = f"The outcome is that of {counted(test.lead, 'period')} later."
     parts = {
         lead: test.lead,
         f"Fixed effects: {spell(test.effects)}.": test.effects,

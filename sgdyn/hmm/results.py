@@ -16,6 +16,8 @@ from statsmodels.stats.contrast import ContrastResults
 from sgdyn._base.checks import (
     require_alpha,
     require_choice,
+    require_data,
+    require_flag,
     require_integer,
     show,
 )
@@ -48,8 +50,8 @@ from sgdyn.hmm.analysis.outcome_inputs import Columns
 from sgdyn.hmm.analysis.regression_forecast import forecast_of
 from sgdyn.hmm.analysis.turnover import AverageMoves, Turnover, average_moves, count_turnover
 from sgdyn.hmm.analysis.wald import Restrictions, as_wald, joint_test
-from sgdyn.hmm.backtest import Backtest, run_backtest
-from sgdyn.hmm.components.group_spec import GroupData, GroupSpec, require_data
+from sgdyn.hmm.backtest import MOST_STEPS, Backtest, run_backtest
+from sgdyn.hmm.components.group_spec import GroupData, GroupSpec
 from sgdyn.hmm.components.likelihood import Membership, PanelLikelihood
 from sgdyn.hmm.data.panel import Panel
 from sgdyn.hmm.existence.verdict import GroupTest, judge_fit
@@ -211,7 +213,8 @@ class GroupResults(Results):
         matrix, _ = linear_constraints(self._restrictions(r_matrix), self.model.param_names)
         df = self._support.combined_df(self._on_arrays().variance_shares(matrix))
         df = df if len(df) > 1 else df[0]
-        return ContrastResults(effect=test.effect, t=test.tvalue, sd=test.sd, df_denom=df)
+        test = ContrastResults(effect=test.effect, t=test.tvalue, sd=test.sd, df_denom=df)
+        return self._labelled(test, r_matrix)
 
     def wald_test(
         self,
@@ -1138,10 +1141,9 @@ class GroupResults(Results):
         """
         require_alpha(alpha)
         require_choice("which", which, ("membership", "mean", "interval"))
-        steps = require_integer("steps", steps, 1, 10_000)
-        for name, flag in (("carry", carry), ("include_exited", include_exited)):
-            if not isinstance(flag, bool | np.bool_):
-                raise ValueError(f"{name} must be True or False; got {flag!r}.")
+        steps = require_integer("steps", steps, 1, MOST_STEPS)
+        require_flag("carry", carry)
+        require_flag("include_exited", include_exited)
         context = caller_context()
         chains = newdata.read_chains(self._spec, self._data, exog, context, n_jobs=self._n_jobs)
         draws, learnt = self._averaged, None

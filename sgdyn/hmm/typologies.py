@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from sgdyn._base.checks import align, require_choice
+from sgdyn._base.checks import align, require_choice, require_data
 from sgdyn._base.summary import PrintsSummary, Summary
 from sgdyn._base.tables import Facts, Table
 from sgdyn._base.types import Integers
@@ -95,8 +95,7 @@ def _shared_counts(ours: Typology, theirs: Typology) -> Integers:
 
 def measure_agreement(ours: Typology, theirs: Typology) -> Agreement:
     """Compare two typologies on the rows that both have."""
-    if not (ours.panel and theirs.panel):
-        raise ValueError("This needs the data, which remove_data has dropped.")
+    require_data(ours.panel and theirs.panel)
     counts = _shared_counts(ours, theirs)
     table = pd.DataFrame(counts, ours.groups, theirs.groups.rename("other"))
     if (n_rows := int(counts.sum())) < 2:

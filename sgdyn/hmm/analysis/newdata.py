@@ -6,10 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from sgdyn._base.checks import plain_spelling, refuse_respellings, require_choice, show
+from sgdyn._base.checks import (
+    plain_spelling,
+    refuse_respellings,
+    require_choice,
+    require_data,
+    show,
+)
 from sgdyn._base.formulas import Context
 from sgdyn._base.types import Floats, Integers
-from sgdyn.hmm.components.group_spec import GroupData, GroupSpec, require_data
+from sgdyn.hmm.components.group_spec import GroupData, GroupSpec
 from sgdyn.hmm.components.likelihood import PanelLikelihood
 from sgdyn.hmm.data.lags import row_keys
 from sgdyn.hmm.data.levels import collapse, expand

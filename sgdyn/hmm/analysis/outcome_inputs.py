@@ -22,6 +22,7 @@ from sgdyn._base.checks import (
 )
 from sgdyn._base.formulas import Context
 from sgdyn._base.types import Floats, Integers
+from sgdyn._base.wording import first_columns
 from sgdyn.hmm.analysis.matching import find_rows, period_of_step
 from sgdyn.hmm.analysis.membership_regression import OutcomeRows
 from sgdyn.hmm.data.lags import with_lags
@@ -83,7 +84,7 @@ class Columns:
         if text.isidentifier() and text not in self.context:
             raise ValueError(
                 f"{show(text)} is no column of the data, whose columns begin "
-                f"{', '.join(map(show, table.columns[:8]))}."
+                f"{first_columns(table)}."
             )
         if re.search(r"(?<![\w.])lead\(", text) and "lead" not in self.context:
             raise ValueError(f"In place of lead(...) in {text!r}, give the option lead=1.")

@@ -10,7 +10,7 @@ import pandas as pd
 from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn.hmm.analysis.derived import Derived
 from sgdyn.hmm.analysis.quantities import limits_around, with_exit
-from sgdyn.hmm.components.choice import Choice
+from sgdyn.hmm.components.choice import LogitChoice
 from sgdyn.hmm.components.ends import fates
 from sgdyn.hmm.components.group_spec import GroupSpec
 from sgdyn.hmm.data.tiles import TiledPanel, evenly_spaced
@@ -129,7 +129,7 @@ def average_effects(
     rule, covariates = spec.rule, spec.sample.covariates
     derived = Derived(covariates, spec.formulas.get("covariates"), "average_effects")
 
-    def averager(logit: Choice, steps: Integers) -> Callable[[Floats], Floats]:
+    def averager(logit: LogitChoice, steps: Integers) -> Callable[[Floats], Floats]:
         rows, at_risk = panel.covariates[steps], smoothed[steps]
         at_risk = at_risk / np.maximum(at_risk.sum(axis=0), 1e-300)
         moves = [derived.directions(rows, place) for place in derived.plain]
@@ -148,7 +148,7 @@ def average_effects(
 
         return average
 
-    def effects(logit: Choice, steps: Integers) -> Floats:
+    def effects(logit: LogitChoice, steps: Integers) -> Floats:
         """Return the estimate, and after it the plausible ones."""
         average = averager(logit, np.random.default_rng(0).permutation(steps)[:_STEPS])
         estimate = averager(logit, steps)(estimates)

@@ -38,7 +38,7 @@ class Priors(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Choice:
+class LogitChoice:
     """Source j chooses target k with a chance in proportion to ``table[j, k] exp(x slopes[j, k])``.
 
     Each source's target in `baselines` has slopes of 0. Covariates are standardised, so the table

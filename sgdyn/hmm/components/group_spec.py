@@ -36,13 +36,6 @@ class GroupData(NamedTuple):
     likelihood: PanelLikelihood
 
 
-def require_data(data: GroupData | None) -> GroupData:
-    """Refuse a question that needs the rows, once they are gone."""
-    if data is None:
-        raise ValueError("This needs the data, which remove_data has dropped.")
-    return data
-
-
 @dataclass(eq=False)
 class GroupSpec:
     """A model's options, checked against its sample, and the parts that they select.

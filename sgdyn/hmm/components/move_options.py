@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
-from sgdyn._base.checks import require_choice
+from sgdyn._base.checks import require_choice, require_flag
 from sgdyn._base.types import Flags
 from sgdyn.hmm.components.choice import SLOPE_SD, Covariates
 from sgdyn.hmm.components.ends import ENTRANT, Ends
@@ -35,9 +35,8 @@ class MoveOptions(NamedTuple):
     @classmethod
     def checked(cls, exit: Any, allowed_moves: Any, initial: Any, penalize_slopes: Any) -> Self:
         """Refuse what is wrong whatever the data and the number of groups."""
-        for name, flag in (("exit", exit), ("penalize_slopes", penalize_slopes)):
-            if not isinstance(flag, bool | np.bool_):
-                raise ValueError(f"{name} must be True or False; got {flag!r}.")
+        require_flag("exit", exit)
+        require_flag("penalize_slopes", penalize_slopes)
         require_choice("initial", initial, _STARTS)
         if isinstance(allowed_moves, str):
             require_choice("allowed_moves", allowed_moves, _NAMED_MASKS)

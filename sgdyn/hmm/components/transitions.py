@@ -11,7 +11,7 @@ from scipy import sparse
 
 from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._native import hmm_kernels
-from sgdyn.hmm.components.choice import SLOPE_SD, Choice, Covariates, Priors, Sums
+from sgdyn.hmm.components.choice import SLOPE_SD, Covariates, LogitChoice, Priors, Sums
 from sgdyn.hmm.components.ends import NO_ENDS, Ends, fates, in_tiles, opening_tiles
 from sgdyn.hmm.data.tiles import TILE, TiledPanel
 
@@ -81,13 +81,15 @@ class Markov:
         if self.n_slopes:
             table, covariates = self.matrices(places)[0], Covariates(self.covariates, self.scale)
             parts = np.arange(k), floors[table], covariates, self.initial(places)
-            self.moving = Choice(table, self.slopes(places), *parts)
+            self.moving = LogitChoice(table, self.slopes(places), *parts)
         if ends.first:
             table, slopes = self.initial(places)[None], self.first_slopes(places)[:1]
-            self.first = Choice(table, slopes, zeros[:1], floors[table], ends.first, none, True)
+            self.first = LogitChoice(
+                table, slopes, zeros[:1], floors[table], ends.first, none, True
+            )
         if ends.exit:
             table, slopes = self.exits(places), self.exit_slopes(places)
-            self.exit = Choice(table, slopes, zeros, floors[table], ends.exit, none)
+            self.exit = LogitChoice(table, slopes, zeros, floors[table], ends.exit, none)
         self.logits = [logit for logit in (self.moving, self.first, self.exit) if logit]
         # Positions among the rule's values of the free slopes: the moves', and all
         self.free_slopes = self.size + self.moving.free if self.moving else none
@@ -298,7 +300,7 @@ class Markov:
         remains, leaves = (flags[:, None] for flags in fates(panel, steps))
         return np.where(leaves, chances[..., 1], np.where(remains, chances[..., 0], 1))
 
-    def _logit_sums(self, totals: Floats) -> Iterator[tuple[Choice, Sums]]:
+    def _logit_sums(self, totals: Floats) -> Iterator[tuple[LogitChoice, Sums]]:
         start = 0 if self.moving else self._n_own_rows * self.k_groups
         for logit in self.logits:
             yield logit, logit.sums(totals[start : start + logit.totals_size])

@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sgdyn._base.categories import refuse_unfitted
 from sgdyn._base.checks import refuse_respellings, require_unique, show, tidy, to_floats
 from sgdyn._base.types import Floats
 
-Levels = dict[Hashable, list[Any]]  # each categorical variable's levels, in the order of columns
+LevelsByName = dict[Hashable, list[Any]]  # of each categorical variable, in the order of columns
 
 # Of all variables together. Each level is a column of the panel and a parameter of every group.
 MOST_LEVELS = 200
 
 
-def find_levels(frame: pd.DataFrame, categorical: Any) -> Levels:
+def find_levels(frame: pd.DataFrame, categorical: Any) -> LevelsByName:
     """Return the levels that occur in the columns which `categorical` names."""
     names = (
         [] if categorical is None else [categorical] if np.isscalar(categorical) else categorical
@@ -48,17 +49,17 @@ def _levels_of(column: pd.Series) -> list[Any]:
     return (found.astype(np.int64) if is_whole else found).tolist()
 
 
-def level_names(levels: Levels) -> list[str]:
+def level_names(levels: LevelsByName) -> list[str]:
     """Name the levels' columns."""
-    return [f"{name}[{level}]" for name, own in levels.items() for level in own]
+    return [f"{name}[{level}]" for name, found in levels.items() for level in found]
 
 
-def expand(frame: pd.DataFrame, levels: Levels) -> pd.DataFrame:
+def expand(frame: pd.DataFrame, levels: LevelsByName) -> pd.DataFrame:
     """Replace each categorical variable by its levels' columns, refusing an unknown level."""
     if not levels:
         return frame
     numeric = frame.drop(columns=list(levels))
-    parts = [to_floats(numeric), *(_dummies(frame[name], own) for name, own in levels.items())]
+    parts = [to_floats(numeric), *(_dummies(frame[name], found) for name, found in levels.items())]
     return pd.DataFrame(np.hstack(parts), frame.index, [*numeric.columns, *level_names(levels)])
 
 
@@ -66,22 +67,18 @@ def _dummies(column: pd.Series, levels: list[Any]) -> Floats:
     codes, found = pd.factorize(tidy(column))
     # A dictionary takes True, 1 and 1.0 for one level, as a file read in two ways needs.
     places = {level: place for place, level in enumerate(levels)}
-    if new := [level for level in found.tolist() if level not in places]:
-        raise ValueError(
-            f"The new data hold categories that {show(column.name)} was not fitted on: "
-            f"{', '.join(sorted(map(show, new))[:8])}."
-        )
+    refuse_unfitted(column.name, found.tolist(), levels)
     known = np.eye(len(levels))[[places[level] for level in found.tolist()]]
     return np.vstack([known, np.full(len(levels), np.nan)])[codes]
 
 
-def collapse(frame: pd.DataFrame, levels: Levels) -> pd.DataFrame:
+def collapse(frame: pd.DataFrame, levels: LevelsByName) -> pd.DataFrame:
     """Undo `expand`."""
     columns = {}
-    for name, own in levels.items():
-        dummies = frame[level_names({name: own})].to_numpy()
+    for name, found in levels.items():
+        dummies = frame[level_names({name: found})].to_numpy()
         codes = np.where(np.isnan(dummies[:, 0]), -1, dummies.argmax(axis=1))
-        columns[name] = pd.Categorical.from_codes(codes, pd.Index(own, tupleize_cols=False))
+        columns[name] = pd.Categorical.from_codes(codes, pd.Index(found, tupleize_cols=False))
     collapsed = frame.drop(columns=level_names(levels))
     for name, column in columns.items():
         collapsed[name] = column

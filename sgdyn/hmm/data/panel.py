@@ -9,6 +9,7 @@ import pandas as pd
 
 from sgdyn._base.checks import align, refuse_respellings, require_unique, show, to_floats
 from sgdyn._base.types import Flags, Floats, Integers
+from sgdyn._base.wording import first_columns
 from sgdyn.hmm.data.periods import PeriodGrid
 from sgdyn.hmm.data.regressors import ROLES
 
@@ -105,7 +106,7 @@ def _key(frame: pd.DataFrame, key: Any, role: str, labelled: bool) -> pd.Series:
         else:
             raise ValueError(
                 f"{role}={show(key)} is not a column or an index level of the data. Its columns "
-                f"begin {', '.join(map(show, frame.columns[:8]))}."
+                f"begin {first_columns(frame)}."
             )
     return align(key, frame.index, role, labelled).reset_index(drop=True)
 

@@ -12,7 +12,7 @@ from sgdyn._base.collinearity import require_full_rank
 from sgdyn._base.limits import require_counts
 from sgdyn._base.types import Floats, Integers
 from sgdyn._native import hmm_kernels
-from sgdyn.hmm.data.levels import Levels
+from sgdyn.hmm.data.levels import LevelsByName
 from sgdyn.hmm.data.panel import Panel
 from sgdyn.hmm.data.periods import PeriodGrid
 from sgdyn.hmm.data.regressors import ROLES, RegressorUnits, refuse_explained, unexplained_shares
@@ -31,7 +31,7 @@ MOST_CONTROL_SLOPES = 1000
 # Each is a row and a column of the Hessian.
 MOST_TIME_EFFECTS = 10_000
 _LONGEST_OWN_LAG = 12  # a year of months
-_PAIRS_TO_SCREEN = 50
+_PAIRS_TO_SCREEN = 50  # of rows; unrelated columns hardly agree in so many
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class PanelSample:
     starters: RegressorUnits = field(default_factory=RegressorUnits)
     n_entrants: int = 0  # firms whose first row is after the sample's first period
     n_exits: int = 0  # firms whose last row is before its last full period
-    levels: Levels = field(default_factory=dict)
+    levels: LevelsByName = field(default_factory=dict)
     given_variables: pd.Index | None = None  # with `levels`: the variables in the user's order
     own_lags: tuple[tuple[int, int, int], ...] = ()  # (control, variable, periods); see `feedback`
 
@@ -72,7 +72,7 @@ class PanelSample:
         panel: Panel,
         scaling: Scaling = "standard",
         time_effects: bool = False,
-        levels: Levels | None = None,
+        levels: LevelsByName | None = None,
         given_variables: pd.Index | None = None,
     ) -> Self:
         """Describe a panel, refusing variables that no group model could use."""

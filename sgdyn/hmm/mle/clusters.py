@@ -24,7 +24,7 @@ FEWEST_FIRMS = 5
 _FEWEST_BLOCKS = 8
 
 
-class Clusters(NamedTuple):
+class StepClusters(NamedTuple):
     """Runs of consecutive steps: each one's first step, and whether they are blocks of periods."""
 
     starts: Integers
@@ -32,18 +32,18 @@ class Clusters(NamedTuple):
     are_blocks: bool
 
 
-def find_clusters(panel: TiledPanel) -> Clusters:
+def find_clusters(panel: TiledPanel) -> StepClusters:
     """Return the firms, or blocks of their periods if a few firms hold nearly all the rows."""
     rows = np.add.reduceat(panel.observed, panel.first_steps, dtype=float)
     if round(rows.sum() ** 2 / (rows @ rows)) >= FEWEST_FIRMS:
-        return Clusters(panel.first_steps, panel.firm_of_step, False)
+        return StepClusters(panel.first_steps, panel.firm_of_step, False)
     # Blocks grow faster than their number, so that ever less dependence crosses their borders.
     wanted = max(_FEWEST_BLOCKS, np.cbrt(panel.n_rows))
     blocks = np.clip(np.round(wanted * rows / rows.sum()), 1, rows)
     firm, seen = panel.firm_of_step, np.cumsum(panel.observed) - 1
     within = (seen - seen[panel.first_steps][firm]).clip(0) * blocks[firm] // rows[firm]
     begins = panel.is_first | (np.diff(within, prepend=0) != 0)
-    return Clusters(np.flatnonzero(begins), np.cumsum(begins) - 1, bool(blocks.max() > 1))
+    return StepClusters(np.flatnonzero(begins), np.cumsum(begins) - 1, bool(blocks.max() > 1))
 
 
 class ClusterSupport(NamedTuple):

@@ -3,12 +3,12 @@
 import numpy as np
 
 from sgdyn._base.types import Floats, Integers
-from sgdyn.hmm.components.choice import Choice
+from sgdyn.hmm.components.choice import LogitChoice
 from sgdyn.hmm.components.ends import fates
 from sgdyn.hmm.components.likelihood import Arrivals, PanelLikelihood
 
 
-def _design(logit: Choice, values: Floats, covariates: Floats) -> tuple[Integers, Floats]:
+def _design(logit: LogitChoice, values: Floats, covariates: Floats) -> tuple[Integers, Floats]:
     """Return the (source, target, term) places of the values, and each row's regressors of them."""
     columns = np.dstack([logit.table, logit.slopes])
     regressors = np.empty((len(covariates), *columns.shape))
@@ -61,7 +61,7 @@ class _End:
     """One logit in the steps `at` which it is chosen, with outcomes as (step, group, target)."""
 
     def __init__(
-        self, logit: Choice, values: Floats, at: Integers, covariates: Floats, outcomes: Floats
+        self, logit: LogitChoice, values: Floats, at: Integers, covariates: Floats, outcomes: Floats
     ) -> None:
         # Under each group, the source is that group or else the only one.
         self.at, self.sources = at, np.arange(outcomes.shape[1]) % len(logit.table)
