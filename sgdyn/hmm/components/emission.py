@@ -47,9 +47,9 @@ class Emission(ABC):
     resists_outliers: bool = False
     outlier_note: str = "Correct those rows, or set them to NaN."
     # For a slow M-step: fewer starts, a share of the search's patience, and its operations a group
-    default_starts: ClassVar[int] = DEFAULT_STARTS
-    search_effort: ClassVar[float] = 1.0
-    m_step_cost: ClassVar[int] = 0
+    default_starts: int = DEFAULT_STARTS
+    search_effort: float = 1.0
+    m_step_cost: int = 0
     # What joins the variables if not a covariance matrix, and the pairs that it has a parameter for
     kernel: str | None = None
     pairs: Sequence[tuple[int, int]] = ()
@@ -189,6 +189,14 @@ class Emission(ABC):
         """Tell whether, as a stand-in, this has stopped at a limit that the real emission lacks."""
         return False
 
+    def finishers(self) -> list["Emission"]:
+        """Return faster emissions whose maxima come ever closer to this one's, to climb in turn."""
+        return []
+
+    def made_valid(self, values: Floats) -> Floats:
+        """Bring values that a stand-in has left just past a bound back to it."""
+        return values
+
     @abstractmethod
     def names(self, groups: Sequence[Hashable], variables: Sequence[Hashable]) -> list[str]:
         """Name every value."""
@@ -305,8 +313,8 @@ class Emission(ABC):
         return np.zeros(self.size, dtype=bool)
 
     def mean_variances(self, values: Floats, covariance: Floats) -> Floats:
-        """Return the (group, variable) variances of the means, given the values' covariance."""
-        return self.means(np.diag(covariance))
+        """Return the (group, variable) variances of the means, given the K blocks' covariance."""
+        return self.means(np.pad(np.diag(covariance), (0, self.size - len(covariance))))
 
     def mean_limits(
         self, values: Floats, limits: Floats, z: Floats, variances: Floats, sizes: Floats

@@ -105,7 +105,10 @@ def _climb(likelihood: PanelLikelihood, starts: list[Floats], progress: Progress
         climber = em.Climber(model, model.engine(guarded=True), progress)
         runs = [climber.accelerate(values, _MOST_ITERATIONS, _TOLERANCE) for values in starts]
         pairs = zip(runs, starts, strict=True)
-        starts = [run.values if run.loglike > -np.inf else start for run, start in pairs]
+        starts = [
+            likelihood.emission.made_valid(run.values) if run.loglike > -np.inf else start
+            for run, start in pairs
+        ]
     return max(runs, key=lambda run: run.loglike)
 
 
