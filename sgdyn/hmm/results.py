@@ -60,7 +60,7 @@ from sgdyn.hmm.mle.clusters import ClusterSupport, Shares
 from sgdyn.hmm.mle.covariance import Covariance, is_known
 from sgdyn.hmm.move_tests import MovesTest
 from sgdyn.hmm.report import barrier_plot, group_plots, group_summary, map_plot
-from sgdyn.hmm.report.group_columns import group_columns, standard_errors
+from sgdyn.hmm.report.group_columns import group_columns
 from sgdyn.hmm.stability import Stability, measure_stability
 from sgdyn.hmm.typologies import Agreement, Typology, match_typologies, measure_agreement
 
@@ -1569,7 +1569,9 @@ class GroupResults(Results):
         summary, estimates = self.summary(alpha=alpha), partial(self._estimates, alpha)
 
         def errors(name: str) -> Floats:
-            return standard_errors(self._spec, self._variances, self._mean_variances(), name)
+            return quantities.standard_errors(
+                self._spec, self._variances, self._mean_variances(), name
+            )
 
         return group_columns(summary, estimates, self.converged, which, options, errors)
 

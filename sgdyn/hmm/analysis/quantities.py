@@ -135,3 +135,14 @@ def evaluate(spec: GroupSpec, name: str, values: Floats) -> tuple[Floats, pd.Ind
         case _:
             result, index = mobility.shorrocks(rule.matrices(values)), by_matrix(spec)
     return result.reshape(len(values), len(index)), index
+
+
+def standard_errors(
+    spec: GroupSpec, variances: Floats, mean_variances: Floats, name: str
+) -> Floats:
+    """Return the errors of a quantity in the data's units, given the variances in standard ones."""
+    if name == "means":
+        return (np.sqrt(mean_variances) * spec.sample.scale).ravel()
+    # The entries of the other quantities are values themselves.
+    errors = spec.parameters.natural(np.sqrt(variances))
+    return evaluate(spec, name, errors[None])[0][0]

@@ -35,6 +35,7 @@ _CONTENTS = {
 _QUANTITIES = {"profiles": "means"} | {
     name: name for name in ("transition", "control_effects", "switching_effects", "time_effects")
 }
+_STEP = 1e-5  # of a standard error; all those quantities but counts' means are linear anyway
 _ERRORS = {
     "clustered": "Intervals allow for dependence within firms.",
     "observed inf.": "Intervals come from the observed information.",
@@ -122,15 +123,14 @@ def _on_standard_errors(kind: str) -> str:
     return f"Standard errors are the posterior's standard deviations{widened}."
 
 
-def standard_errors(
-    spec: GroupSpec, variances: Floats, mean_variances: Floats, name: str
-) -> Floats:
-    """Return the errors of a quantity in the data's units, given the variances in standard ones."""
-    if name == "means":
-        return (np.sqrt(mean_variances) * spec.sample.scale).ravel()
-    # The entries of the other quantities are values themselves.
-    errors = spec.parameters.natural(np.sqrt(variances))
-    return quantities.evaluate(spec, name, errors[None])[0][0]
+def standard_errors(spec: GroupSpec, values: Floats, covariance: Floats, name: str) -> Floats:
+    """Return the errors of a quantity by the delta method, given the parameters' covariance."""
+    parameters, sizes = spec.parameters, np.sqrt(np.diag(covariance))
+    steps = _STEP * np.where(sizes > 0, sizes, 1)
+    moved = values + parameters.jacobian.T.toarray() * steps[:, None]
+    at, _ = quantities.evaluate(spec, name, parameters.natural(np.vstack([values, moved])))
+    slopes = (at[1:] - at[0]) / steps[:, None]
+    return np.sqrt((slopes * (covariance @ slopes)).sum(axis=0).clip(0))
 
 
 def _readable(parameters: pd.DataFrame) -> pd.DataFrame:
