@@ -1,6 +1,6 @@
 """Predictions with standard errors and intervals, by the delta method."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,13 +116,13 @@ def predict_with_errors(
         table = predictor.label(values, pd.Index(["average"]) if average else None)
         return table if row_labels is None else table.set_axis(row_labels)
 
-    predicted = predictor(params)
+    predicted, by_column = _with_slopes(predictor, params, known.errors)
     if np.isnan(directions).any():
         raise ValueError("This fit has no standard errors; see its summary.")
     # The one-step estimate's shift goes along as one more direction.
     moves = np.vstack([directions, known.shifts])
     found, shares = [], weights if average else None
-    for slopes in _slopes(predictor, params, known.errors):
+    for slopes in by_column:
         designs = [net_design(spec, rows, block) for block, _ in slopes]
         given = designs, slopes, moves
         own, shift = _averaged(*given, weights) if average else _row_by_row(*given)
@@ -159,6 +159,25 @@ def _averaging_weights(rows: Rows, agg_weights: Any) -> Floats:
             raise ValueError("agg_weights need a number in every row used, and a sum other than 0.")
         weights = weights * given
     return weights / weights.sum()
+
+
+def _with_slopes(
+    predictor: Predictor, params: Floats, errors: Floats
+) -> tuple[Floats, Iterable[PredictorSlopes]]:
+    """Return the predictions as (rows, columns), and the derivatives of each run of columns."""
+    if not predictor.has_jets:
+        return predictor(params), _slopes(predictor, params, errors)
+    every, values, found = all_predictors(predictor.spec), [], []
+    for column in predictor.by_column():
+        jet = column.jet(params)
+        values.append(jet.value)
+        found.append(
+            [
+                (every[k], slopes[:, None])
+                for k, slopes in zip(column.places, jet.gradient, strict=True)
+            ]
+        )
+    return np.column_stack(values), found
 
 
 def _slopes(predictor: Predictor, params: Floats, errors: Floats) -> Iterator[PredictorSlopes]:

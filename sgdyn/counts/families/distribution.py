@@ -38,8 +38,8 @@ class Distribution(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def take(self, rows: slice | Integers) -> Self:
-        """Return the law of some rows, without derivatives."""
+    def take(self, rows: slice | Integers, derivatives: bool = False) -> Self:
+        """Return the law of some rows. Any derivatives are dropped, unless they are asked for."""
 
     @abstractmethod
     def logpmf(self, counts: Floats) -> Jet:

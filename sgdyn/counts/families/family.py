@@ -68,8 +68,9 @@ class Family(Distribution):
         """Return the law whose exact means are given. Its jets are still in the index."""
         return cls(log_mean, dispersion, derivatives=derivatives)
 
-    def take(self, rows: slice | Integers) -> Self:
-        return type(self)(self.index[rows], self.dispersion[rows], derivatives=False)
+    def take(self, rows: slice | Integers, derivatives: bool = False) -> Self:
+        derivatives = derivatives and bool(self.width)
+        return type(self)(self.index[rows], self.dispersion[rows], derivatives=derivatives)
 
     def along_index(self) -> AlongIndex | None:
         if np.ptp(self.dispersion):

@@ -1,7 +1,7 @@
 """The fitted distribution of one count in each row, as plain arrays."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import ndtri, ndtri_exp
@@ -9,6 +9,7 @@ from scipy.special import ndtri, ndtri_exp
 from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn.counts.families.distribution import Distribution
 from sgdyn.counts.numerics.batches import in_batches
+from sgdyn.counts.numerics.jets import Jet
 
 _BATCH_ROWS = 2**14  # bounds the memory of each thread
 _LARGEST_WHOLE = 2.0**53  # beyond this a double cannot tell a count from the next
@@ -16,6 +17,14 @@ _TAIL_ROUNDING = 1e-10  # the relative error of a summed tail
 # One quantile is found at this many indices. Few of many rows then need a search of their own.
 _GRID = 1024
 _NEWTON_ROUNDS = 6  # after these the search halves its bracket, which cannot fail
+
+
+class Sides(NamedTuple):
+    """The log probabilities that a count lies below a range, in it, and above it."""
+
+    below: Jet
+    inside: Jet
+    above: Jet
 
 
 class MarginLaw:
@@ -28,8 +37,8 @@ class MarginLaw:
         return len(self.distribution)
 
     def take(self, rows: slice | Integers) -> Self:
-        """Return the law of some rows."""
-        return type(self)(self.distribution.take(rows), self.n_jobs)
+        """Return the law of some rows, with any derivatives."""
+        return type(self)(self.distribution.take(rows, derivatives=True), self.n_jobs)
 
     def mean(self) -> Floats:
         """Return the exact mean."""
@@ -53,31 +62,30 @@ class MarginLaw:
 
     def log_sides(self, counts: Floats) -> Floats:
         """Return log P(Y < y), log P(Y = y) and log P(Y > y), for one possible count a row."""
-        return self._by_values(_log_sides, counts)
+        return self._by_values(_log_side_values, counts)
 
     @np.errstate(all="ignore")
-    def log_range(self, low: Floats, high: Floats) -> Floats:
-        """Return log P(Y < low), log P(low <= Y <= high) and log P(Y > high), for a range a row."""
+    def log_range(self, low: Floats, high: Floats) -> Sides:
+        """Return the sides of one range a row. Its ends belong to it; `high` may be infinite."""
         law = self.distribution
-        low, logs = np.maximum(low, law.lowest), np.full((3, len(low)), -np.inf)
-        closed = np.flatnonzero(high < np.inf)
-        cut = np.flatnonzero((low > law.lowest) & (low != high))
-        logs[1] = 0
-        if len(closed):
-            ends = np.maximum(high[closed], law.lowest)
-            logs[:, closed] = _log_sides(law.take(closed), ends)
-        below, mass, above = logs
-        # From here `mass` is P(Y <= high), but where the range is one count.
-        wide = (low != high) & (high < np.inf)
-        mass[wide], below[wide] = np.logaddexp(below[wide], mass[wide]), -np.inf
-        if len(cut):
-            below[cut], first, rest = _log_sides(law.take(cut), low[cut])
-            from_low = np.logaddexp(first, rest)
+        low = np.maximum(low, law.lowest)
+        has_top, has_bottom, is_wide = high < np.inf, low > law.lowest, low < high
+        # One split serves a single count, and a range that runs to either end of the support.
+        below, inside, above = _log_sides(law, np.where(has_top, np.maximum(high, low), low))
+        if is_wide.any():
+            inside = _where(is_wide, inside.logaddexp(_where(has_top, below, above)), inside)
+        below, above = _where(has_bottom, below, -np.inf), _where(has_top, above, -np.inf)
+        if len(both := np.flatnonzero(is_wide & has_top & has_bottom)):
+            under, first, rest = _log_sides(law.take(both, derivatives=True), low[both])
+            from_low, to_high = first.logaddexp(rest), inside.take(both)
             # The difference of the two smaller tails loses the fewest digits.
-            whole, part = np.where(from_low < mass[cut], [from_low, above[cut]], logs[1::-1, cut])
-            mass[cut] = np.fmax(whole + np.log(-np.expm1(np.minimum(part - whole, 0))), first)
-        mass[high < low] = -np.inf
-        return logs
+            is_upper = from_low.value < to_high.value
+            whole, part = from_low.where(is_upper, to_high), above.take(both).where(is_upper, under)
+            between = whole + (part - whole).complement()
+            inside.data[:, both] = between.where(between.value > first.value, first).data
+            below.data[:, both] = under.data
+        inside = _where(has_top | has_bottom, inside, 0.0)
+        return Sides(below, _where(low <= high, inside, -np.inf), above)
 
     def ppf(self, chances: Any, from_above: bool = False) -> Floats:
         """Return the least count at which the distribution function reaches each chance.
@@ -89,7 +97,8 @@ class MarginLaw:
             return self._by_values(lambda law, given: _quantiles(law, given, from_above), chances)
         # A quantile rises with the index, so most rows lie between two that share theirs.
         (index, law_at), low, high = along, along[0].min(), along[0].max()
-        known = type(self)(law_at(np.linspace(low, high, _GRID + 1))).ppf(chances, from_above)
+        grid = type(self)(law_at(np.linspace(low, high, _GRID + 1)), self.n_jobs)
+        known = grid.ppf(chances, from_above)
         cells = np.minimum((index - low) * (_GRID / (high - low)), _GRID - 1).astype(np.intp)
         quantiles, open_ = known[cells], np.flatnonzero(known[cells] != known[cells + 1])
         if len(open_):
@@ -124,11 +133,21 @@ def _log_mass(law: Distribution, counts: Floats) -> Floats:
     return np.select([possible, np.isnan(counts)], [logs, np.nan], -np.inf)
 
 
-def _log_sides(law: Distribution, counts: Floats) -> Floats:
+def _where(keep: Flags, jet: Jet, other: Jet | float) -> Jet:
+    """Return `Jet.where`, without a copy if all ranges are of one kind, as they usually are."""
+    if keep.all():
+        return jet
+    return other if isinstance(other, Jet) and not keep.any() else jet.where(keep, other)
+
+
+def _log_sides(law: Distribution, counts: Floats) -> Sides:
     mass, beyond, upper = law.split(counts)
-    rest = beyond.logaddexp(mass).complement().value
-    below, above = np.where(upper, rest, beyond.value), np.where(upper, beyond.value, rest)
-    return np.array([below, mass.value, above])
+    rest = beyond.logaddexp(mass).complement()
+    return Sides(rest.where(upper, beyond), mass, beyond.where(upper, rest))
+
+
+def _log_side_values(law: Distribution, counts: Floats) -> Floats:
+    return np.array([side.value for side in _log_sides(law, counts)])
 
 
 def _log_tails(law: Distribution, counts: Floats) -> tuple[Floats, Floats]:
@@ -170,7 +189,7 @@ def _quantiles(law: Distribution, given: Floats, from_above: bool) -> Floats:
     rows, rounds = np.flatnonzero((u > 0) & (rest > 0) & np.isfinite(mean)), 0
     while len(rows):
         y, rounds = trial[rows], rounds + 1
-        below, mass, above = _log_sides(law.take(rows), y)
+        below, mass, above = _log_side_values(law.take(rows), y)
         short = falls_short(rows, np.logaddexp(below, mass), above)
         over = ~short & ~falls_short(rows, below, np.logaddexp(above, mass)) & (y > law.lowest)
         low[rows] = np.select([short, over], [y, low[rows]], y - 1)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from pandas.util import cache_readonly
 from scipy.special import expit, log_expit
 
 from sgdyn._base.types import Flags, Floats, Integers
@@ -42,8 +41,10 @@ class Linked(Modified):
         """Apply the chain rule."""
         return jet.chain(self.inner)
 
-    def take(self, rows: slice | Integers) -> Any:
-        return self.base.take(rows)
+    def take(self, rows: slice | Integers, derivatives: bool = False) -> Any:
+        if not (derivatives and self.width):
+            return self.base.take(rows)
+        return Linked(self.base.take(rows, True), [jet.take(rows) for jet in self.inner])
 
     def logpmf(self, counts: Floats) -> Jet:
         return self.lift(self.base.logpmf(counts))
@@ -67,18 +68,24 @@ class Truncated(Modified):
 
     lowest = 1
 
-    @cache_readonly
+    def __init__(self, base: Distribution, zero_and_rest: tuple[Jet, Jet] | None = None) -> None:
+        super().__init__(base)
+        self._zero_and_rest = zero_and_rest
+
+    @property
     def zero_and_rest(self) -> tuple[Jet, Jet]:
         """The base's log chance of a zero, and of any other count."""
-        zero, beyond, upper = self.base.split(np.zeros(len(self)))
-        return zero, beyond.where(upper, zero.complement())
+        if self._zero_and_rest is None:
+            zero, beyond, upper = self.base.split(np.zeros(len(self)))
+            self._zero_and_rest = zero, beyond.where(upper, zero.complement())
+        return self._zero_and_rest
 
-    def take(self, rows: slice | Integers) -> Self:
-        taken = type(self)(self.base.take(rows))
-        if "zero_and_rest" in vars(self):
-            zero, rest = (Jet(jet.data[:1, rows], 0) for jet in self.zero_and_rest)
-            taken.zero_and_rest = zero, rest
-        return taken
+    def take(self, rows: slice | Integers, derivatives: bool = False) -> Self:
+        base = self.base.take(rows, derivatives)
+        if not self._zero_and_rest:
+            return type(self)(base)
+        zero, rest = (jet if base.width else Jet(jet.data[:1], 0) for jet in self._zero_and_rest)
+        return type(self)(base, (zero.take(rows), rest.take(rows)))
 
     def along_index(self) -> AlongIndex | None:
         along = self.base.along_index()
@@ -134,8 +141,8 @@ class Inflated(Modified):
         """Append the log odds to the predictors."""
         return jet.widen(self.width)
 
-    def take(self, rows: slice | Integers) -> Self:
-        return type(self)(self.base.take(rows), self._log_odds[rows])
+    def take(self, rows: slice | Integers, derivatives: bool = False) -> Self:
+        return type(self)(self.base.take(rows, derivatives), self._log_odds[rows])
 
     def logpmf(self, counts: Floats) -> Jet:
         return self._mix(self.base.logpmf(counts), counts == 0)

@@ -3,35 +3,71 @@
 A comparison of one count with a number cuts that count into ranges, the last of them endless, and a
 box of such ranges has an exact probability. A comparison of several counts becomes one of those
 once all but one are known, so the others are summed over their values.
+
+So an event becomes a weighted list of boxes. Its derivatives are the same sum of the boxes' own.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from sgdyn._base.parallel import Progress
-from sgdyn._base.types import Floats, Integers
+from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn.counts.families.distribution import LOG_NEGLIGIBLE
 from sgdyn.counts.families.parts import main_deviation
 from sgdyn.counts.joint.events import UNDECIDED, AtLeast, Event, counts_in
 from sgdyn.counts.joint.law import CopulaLaw, JointLaw
 from sgdyn.counts.numerics.batches import in_batches
-from sgdyn.counts.numerics.sums import expected_terms, range_sums
+from sgdyn.counts.numerics.jets import Jet, quotient
+from sgdyn.counts.numerics.sums import expected_terms, range_weights
 
 MOST_BOXES = 200_000_000  # a few minutes' work
 MOST_INTEGRALS = 2_000_000  # the same, under a copula of three or more counts
 _MOST_BOXES_AT_ONCE = 4_000_000  # bounds the memory of one batch of rows
 _BOXES_PER_BATCH = 2**15  # these stay in the cache, and move the progress bar
-_TERMS_PER_SUM = 300  # about the most that `range_sums` takes of a smooth function
-_PANEL_DEVIATIONS = 8.0  # no bump is narrower than a standard deviation; see `range_sums`
+_JETS_PER_BATCH = 2**12  # the same for their jets, which have up to 57 numbers each
+_LEAST_SHARE = 1e-12  # of an event's chance; smaller boxes add nothing to its derivatives
+_TERMS_PER_SUM = 300  # about the most that `range_weights` takes of a smooth function
+_PANEL_DEVIATIONS = 8.0  # no bump is narrower than a standard deviation; see `range_weights`
 # A sum leaves out 1e-14, which would cost a chance below this its eighth digit. It is then summed
 # again, further out.
 _RARE = 1e-6
 _LEAST_CHANCE = 1e-100  # the sums go no further out than this needs
 
 Known = Mapping[int, Floats]  # counts by position, each with one value a row
+
+
+class _Boxes(NamedTuple):
+    """Boxes whose chances, times their weights, add up to an event's at each of some points."""
+
+    points: Integers
+    low: Floats  # shape (counts, boxes), as is `high`
+    high: Floats
+    weights: Floats
+    chances: Floats
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Put lists of boxes end to end."""
+        if len(parts) == 1:
+            return parts[0]
+        return cls(*(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)))
+
+    def take(self, chosen: Flags) -> Self:
+        """Return the flagged boxes."""
+        return type(self)(*(np.compress(chosen, field, axis=-1) for field in self))
+
+    def of(self, points: Integers) -> Self:
+        """Return the same boxes, with point k renamed `points[k]`."""
+        return self._replace(points=points[self.points])
+
+    def totals(self, n_points: int, factors: Floats | float = 1.0) -> Floats:
+        """Return each point's weighted sum of chances, times any factor of each box."""
+        terms = self.weights * self.chances * factors
+        return np.bincount(self.points, terms, n_points).astype(float)
 
 
 @dataclass(frozen=True)
@@ -44,27 +80,24 @@ class _Summation:
     log_left_out: Floats  # the mass that a sum may omit in each row
     most_boxes: float  # this batch's share of the limit
 
-    def chances(self, rows: Integers, known: Known) -> Floats:
-        """Return the chance of the event together with the known counts, at each point."""
+    def boxes(self, rows: Integers, known: Known) -> _Boxes:
+        """Return the boxes in which the event holds together with the known counts."""
         low, high = self._box(len(rows), known)
-        truth, chances = self.event.truth(low, high), np.zeros(len(rows))
-        position = self._to_sum_over(known)
+        truth, position = self.event.truth(low, high), self._to_sum_over(known)
         summed = (truth == UNDECIDED) & (position is not None)
-        if (ready := (truth > 0) & ~summed).any():
-            chances[ready] = self._in_boxes(rows[ready], low[:, ready], high[:, ready], known)
-        if position is not None and summed.any():
-            some = {k: values[summed] for k, values in known.items()}
-            chances[summed] = self.sums(rows[summed], some, position, lambda y: y[None] ** 0)[0]
-        return chances
+        ready = np.flatnonzero((truth > 0) & ~summed)
+        found = self._cut_up(rows[ready], low.take(ready, 1), high.take(ready, 1), known).of(ready)
+        if position is None or not summed.any():
+            return found
+        some = {k: values[summed] for k, values in known.items()}
+        rest = self.summed(rows[summed], some, position).of(np.flatnonzero(summed))
+        return _Boxes.joined([found, rest]) if len(ready) else rest
 
-    def sums(
-        self,
-        rows: Integers,
-        known: Known,
-        position: int,
-        factors: Callable[[Floats], Floats],
-    ) -> Floats:
-        """Sum `chances` over one more count, times `factors` of it, as (factors, points)."""
+    def summed(self, rows: Integers, known: Known, position: int, degree: int = 0) -> _Boxes:
+        """Return `boxes` with one more count at each of its values, or at some that stand for all.
+
+        They also serve for sums of that count's powers, up to `degree`.
+        """
         # The range is cut where a comparison of this count alone turns, and each piece is smooth.
         alone = np.count_nonzero(self._weights(known), axis=1) == 1
         turning = list(compress(self.event.comparisons, alone))
@@ -78,13 +111,21 @@ class _Summation:
         panel = self._panel(known, position)[rows[points]]
         self._refuse_size(expected_terms(first, last, panel))
 
-        def terms(pieces: Integers, values: Floats) -> Floats:
-            at = points[pieces]
-            more = {k: given[at] for k, given in known.items()} | {position: values}
-            return factors(values) * (values <= ends[pieces]) * self.chances(rows[at], more)
+        if not len(points):
+            return self._cut_up(points, low[:, :0], high[:, :0], known)
+        asked: list[tuple[Integers, Flags, _Boxes]] = []
 
-        found = range_sums(terms, first, last, panel) if len(points) else factors(first)
-        return np.array([np.bincount(points, line, len(rows)) for line in found], float)
+        def terms(pieces: Integers, values: Floats) -> Floats:
+            at, inside = points[pieces], values <= ends[pieces]
+            more = {k: given[at] for k, given in known.items()} | {position: values}
+            asked.append((at, inside, found := self.boxes(rows[at], more)))
+            return np.vander(values, degree + 1).T * (inside * found.totals(len(at)))
+
+        weights, parts = range_weights(terms, first, last, panel), []
+        for at, inside, found in asked:
+            own, weights = weights[: len(at)] * inside, weights[len(at) :]
+            parts.append(found._replace(weights=found.weights * own[found.points]).of(at))
+        return _Boxes.joined(parts)
 
     def _box(self, size: int, known: Known) -> Floats:
         ends = np.zeros((2, len(self.law.margins), size))
@@ -106,7 +147,7 @@ class _Summation:
         return min(linked, key=lambda k: self.law.margins[k].variance().mean(), default=None)
 
     def _panel(self, known: Known, position: int) -> Floats:
-        """Return the longest panel for `range_sums`, or 0 where the terms may not be smooth."""
+        """Return the longest panel for `range_weights`, or 0 where the terms may not be smooth."""
         weights, margins = self._weights(known), self.law.margins
         # Comparisons of this count alone do not turn within a piece.
         weights = weights[np.delete(weights, position, axis=1).any(axis=1)]
@@ -125,28 +166,28 @@ class _Summation:
             deviation = deviation * np.sqrt(1 - np.max(self.law.omega**2, axis=0))
         return _PANEL_DEVIATIONS * deviation
 
-    def _in_boxes(self, rows: Integers, low: Floats, high: Floats, known: Known) -> Floats:
-        """Cut the unknown counts in turn, and add up the boxes in which the event holds."""
+    def _cut_up(self, rows: Integers, low: Floats, high: Floats, known: Known) -> _Boxes:
+        """Cut the unknown counts in turn, and keep the boxes in which the event holds."""
         involved = sorted({*counts_in(self.event), *known})
         points: Integers = np.arange(len(rows))
         found = []
         for position in [*(k for k in involved if k not in known), None]:
             truth = self.event.truth(low, high)
-            found.append((points[truth == 1], low[:, truth == 1], high[:, truth == 1]))
+            found.append([np.compress(truth == 1, part, axis=-1) for part in (points, low, high)])
             if position is None or not (left := truth == UNDECIDED).any():
                 break
-            undecided = points[left], low[:, left], high[:, left]
+            undecided = (np.compress(left, part, axis=-1) for part in (points, low, high))
             points, low, high = _cut(self.event.comparisons, position, *undecided)
             self._refuse_size(len(points) / (len(self.event.comparisons) + 1))
         points, low, high = (np.concatenate(parts, axis=-1) for parts in zip(*found, strict=True))
         law, owners = self.law.select(involved), rows[points]
 
         def on_batch(part: slice) -> Floats:
-            logs = law.log_boxes(owners[part], low[involved, part], high[involved, part])
-            return np.exp(logs - self.log_unit[owners[part]])
+            ends = low[involved, part], high[involved, part]
+            return law.boxes(owners[part], *ends, self.log_unit[owners[part]]).value
 
-        chances = in_batches(on_batch, len(points), _BOXES_PER_BATCH, 1) if len(points) else None
-        return np.bincount(points, chances, len(rows)).astype(float)
+        chances = in_batches(on_batch, len(points), _BOXES_PER_BATCH, 1) if len(points) else low[0]
+        return _Boxes(points, low, high, np.ones(len(points)), chances)
 
     def _refuse_size(self, boxes: float) -> None:
         if boxes > self.most_boxes:
@@ -165,7 +206,7 @@ def _cut(
     starts = np.sort(np.maximum([low[position], *cuts], 0), axis=0)
     ends = np.vstack([starts[1:] - 1, high[position]])
     boxes, pieces = np.nonzero((starts <= ends).T)
-    low, high = low[:, boxes], high[:, boxes]
+    low, high = low.take(boxes, axis=1), high.take(boxes, axis=1)
     low[position], high[position] = starts[pieces, boxes], ends[pieces, boxes]
     return points[boxes], low, high
 
@@ -178,21 +219,76 @@ def integrates(law: JointLaw, n_counts: int) -> bool:
 def event_chances(law: JointLaw, event: Event, known: Known, progress: Progress) -> Floats:
     """Return each row's chance of an event, given the known counts, which must be possible."""
 
-    def chances(summation: _Summation, given: Known) -> Floats:
-        return summation.chances(np.arange(len(summation.law)), given)[None]
+    def add_up(rows: Integers, boxes: _Boxes) -> Floats:
+        return boxes.totals(len(rows))
 
-    return np.minimum(_by_batches(law, event, known, None, chances, progress)[0], 1)
+    return np.clip(_by_batches(law, event, known, None, add_up, progress), 0, 1)
 
 
-def moments_given(law: JointLaw, event: Event, position: int, progress: Progress) -> Floats:
-    """Return one count's mean and variance given an event, shape (2, rows); NaN if impossible."""
+def event_jet(law: JointLaw, event: Event, counts: Sequence[int], progress: Progress) -> Jet:
+    """Return each row's chance of an event, in the predictors of `law.select(counts)`.
 
-    def powers(summation: _Summation, given: Known) -> Floats:
-        rows, exponents = np.arange(len(summation.law)), np.arange(3)[:, None]
-        return summation.sums(rows, given, position, lambda values: values**exponents)
+    The margins must have derivatives, and `counts` must include those of the event.
+    """
+    return _power_sums(law, event, counts, None, progress)[0]
 
-    chance, first, second = _by_batches(law, event, {}, position, powers, progress)
-    return np.array([first / chance, np.maximum(second / chance - (first / chance) ** 2, 0)])
+
+def moments_given(
+    law: JointLaw, event: Event, position: int, progress: Progress
+) -> tuple[Jet, Jet]:
+    """Return one count's mean and variance given an event; NaN if that is impossible.
+
+    Any derivatives are in the predictors of that count and the event's, as for `event_jet`.
+    """
+    counts = sorted({position, *counts_in(event)})
+    chance, first, second = _power_sums(law, event, counts, position, progress)
+    mean = quotient(first, chance)
+    variance = quotient(second, chance) - mean * mean
+    return mean, variance.where(~(variance.value < 0), 0.0)
+
+
+def _power_sums(
+    law: JointLaw, event: Event, counts: Sequence[int], position: int | None, progress: Progress
+) -> list[Jet]:
+    """Return an event's chance, and its sums of one count's first two powers if one is named."""
+    n_sums, width = 1 if position is None else 3, law.select(counts).width
+
+    def add_up(rows: Integers, boxes: _Boxes) -> Floats:
+        def powers() -> Floats:
+            return boxes.low[position or 0] ** np.arange(n_sums)[:, None]
+
+        sums = np.zeros((n_sums, 1 + width + width**2, len(rows)))
+        totals = [boxes.totals(len(rows), factors) for factors in powers()]
+        if width:
+            boxes = boxes.take(_matters(boxes, totals[0]))
+            sums = _sum_jets(law.select(counts).take(rows), boxes, counts, boxes.weights * powers())
+        sums[:, 0] = totals
+        return sums
+
+    return [Jet(data, width) for data in _by_batches(law, event, {}, position, add_up, progress)]
+
+
+def _matters(boxes: _Boxes, totals: Floats) -> Flags:
+    """Flag the boxes whose derivatives are worth their cost."""
+    is_large = np.abs(boxes.weights * boxes.chances) > _LEAST_SHARE * totals[boxes.points]
+    # Sarmanov's bound can take all the chance from a count's lowest value, but not its slopes.
+    return is_large | ((boxes.high <= 1).any(axis=0) & (boxes.weights != 0))
+
+
+def _sum_jets(law: JointLaw, boxes: _Boxes, counts: Sequence[int], weights: Floats) -> Floats:
+    """Sum the boxes' jets by row under each line of `weights`, as (lines, jet, rows)."""
+    sums = np.zeros((len(law), len(weights), 1 + law.width + law.width**2))
+    for start in range(0, len(boxes.points), _JETS_PER_BATCH):
+        part = slice(start, start + _JETS_PER_BATCH)
+        rows, low, high = boxes.points[part], boxes.low[counts, part], boxes.high[counts, part]
+        jets = law.boxes(rows, low, high, np.zeros(len(rows))).data
+        runs = np.flatnonzero(np.diff(rows, prepend=-1))
+        np.add.at(
+            sums,
+            rows[runs],
+            np.moveaxis(np.add.reduceat(weights[:, None, part] * jets, runs, 2), 2, 0),
+        )
+    return np.moveaxis(sums, 0, 2)
 
 
 @np.errstate(all="ignore")
@@ -201,10 +297,11 @@ def _by_batches(
     event: Event,
     known: Known,
     summed: int | None,
-    function: Callable[[_Summation, Known], Floats],
+    add_up: Callable[[Integers, _Boxes], Floats],
     progress: Progress,
 ) -> Floats:
-    """Apply a function, whose first value is a chance, to batches of rows."""
+    """Hand `add_up` each batch of rows with its boxes, in which the count `summed` is one value."""
+    law = law.without_derivatives()
     linked = {k for part in event.comparisons if len(counts_in(part)) > 1 for k in counts_in(part)}
     lengths = {
         k: min(_PANEL_DEVIATIONS * np.sqrt(law.margins[k].variance().mean()) + 10, _TERMS_PER_SUM)
@@ -217,22 +314,30 @@ def _by_batches(
     if integrates(law, n_counts):
         limit, batch = MOST_INTEGRALS, _BOXES_PER_BATCH // 8
 
-    def attempt(rows: Integers, least_chance: Floats | float) -> Floats:
+    def attempt(rows: Integers, least_chance: Floats | float) -> _Boxes:
         some, given = replace(law.take(rows), n_jobs=1), {k: y[rows] for k, y in known.items()}
         log_unit: Floats = np.zeros(len(rows))
         if given:
             log_unit = some.select(list(given)).logpmf(list(given.values()))
         log_left_out = LOG_NEGLIGIBLE + log_unit + np.log(least_chance)
         share = min(limit * n_batch / len(law), _MOST_BOXES_AT_ONCE)
-        return function(_Summation(some, event, log_unit, log_left_out, share), given)
+        summation, points = (
+            _Summation(some, event, log_unit, log_left_out, share),
+            np.arange(len(rows)),
+        )
+        if summed is None:
+            return summation.boxes(points, given)
+        return summation.summed(points, given, summed, degree=2)
 
     def on_batch(part: slice) -> Floats:
         rows = np.arange(*part.indices(len(law)))
-        found = attempt(rows, 1.0)
-        if lengths and (rare := found[0] < _RARE).any():
-            found[:, rare] = attempt(rows[rare], np.maximum(found[0, rare], _LEAST_CHANCE))
+        boxes = attempt(rows, 1.0)
+        chances = boxes.totals(len(rows))
+        if lengths and len(rare := np.flatnonzero(chances < _RARE)):
+            further = attempt(rows[rare], np.maximum(chances[rare], _LEAST_CHANCE)).of(rare)
+            boxes = _Boxes.joined([boxes.take(~(chances < _RARE)[boxes.points]), further])
         progress.advance(len(rows))
-        return found
+        return add_up(rows, boxes)
 
     n_batch = int(np.clip(batch / boxes, 1, len(law)))
     return in_batches(on_batch, len(law), n_batch, law.n_jobs)

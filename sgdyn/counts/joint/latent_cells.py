@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdyn._base.parallel import Progress
-from sgdyn._base.types import Floats
+from sgdyn._base.types import Flags, Floats
 from sgdyn._native import tail_kernels
 from sgdyn.counts.families.distribution import Distribution
 from sgdyn.counts.joint.bracket import pair_matrix
 from sgdyn.counts.numerics.jets import Jet
-from sgdyn.counts.numerics.rectangles import box_log_probabilities, normal_quantiles, rectangle
+from sgdyn.counts.numerics.rectangles import box_log_probabilities, rectangle
 
 # Over a latent interval this narrow the density is constant to ten digits, and its width is still
 # known to eleven.
@@ -40,9 +40,24 @@ class LatentCell(NamedTuple):
 def latent_cell(margin: Distribution, counts: Floats) -> LatentCell:
     """Place each count on the normal scale."""
     mass, beyond, upper = margin.split(counts)
+    return _widened(*_ends(mass, beyond, upper, counts <= margin.lowest), mass)
+
+
+def latent_range(below: Jet, inside: Jet, above: Jet) -> LatentCell:
+    """Place ranges of counts on the normal scale, given their log masses and those on each side."""
+    # The ends follow from one tail, which must be the smaller unless the range holds most mass.
+    upper = (above.value < below.value) != (inside.value > np.log(0.5))
+    low, high = _ends(inside, above.where(upper, below), upper, np.isneginf(below.value))
+    return _widened(low, high.where(above.value != -np.inf, np.inf), inside)
+
+
+def _ends(mass: Jet, beyond: Jet, upper: Flags, is_lowest: Flags) -> tuple[Jet, Jet]:
     jets = (np.ascontiguousarray(jet.data) for jet in (mass, beyond))
-    flags = (each.view(np.uint8) for each in (upper, counts <= margin.lowest))
-    low, high = (Jet(end, mass.width) for end in tail_kernels.latent_end_jets(*jets, *flags))
+    low, high = tail_kernels.latent_end_jets(*jets, upper.view(np.uint8), is_lowest.view(np.uint8))
+    return Jet(low, mass.width), Jet(high, mass.width)
+
+
+def _widened(low: Jet, high: Jet, mass: Jet) -> LatentCell:
     narrow = high.value - low.value < _LEAST_WIDTH
     if not narrow.any():
         return LatentCell(low, high, mass, None)
@@ -71,19 +86,6 @@ def cell_ends(margins: Sequence[Distribution], counts: Floats) -> Floats:
         values[0, k], values[1, k] = low.value, high.value
         values[2, k] = excess.value if excess else 0
     return values
-
-
-def range_ends(log_below: Floats, log_mass: Floats, log_above: Floats) -> Floats:
-    """Return the `cell_ends` of ranges of counts, given their masses and those on either side."""
-    sides = [
-        (log_below, np.logaddexp(log_mass, log_above)),
-        (np.logaddexp(log_below, log_mass), log_above),
-    ]
-    low, high = (np.where(a < b, 1, -1) * normal_quantiles(np.minimum(a, b)) for a, b in sides)
-    narrow, middle = high - low < _LEAST_WIDTH, (low + high) / 2
-    widened = [middle - _LEAST_WIDTH / 2, middle + _LEAST_WIDTH / 2]
-    excess = log_mass + middle**2 / 2 + (_LOG_ROOT_TWO_PI - np.log(_LEAST_WIDTH))
-    return np.where(narrow, [*widened, excess], [low, high, np.zeros_like(low)])
 
 
 def copula_logpmf(cells: Floats, omega: Floats, n_jobs: int) -> Floats:

@@ -9,14 +9,15 @@ from scipy.special import ndtr, ndtri_exp
 
 from sgdyn._base.types import Floats, Integers
 from sgdyn.counts.families.distribution import Distribution
-from sgdyn.counts.families.margin_law import MarginLaw
+from sgdyn.counts.families.margin_law import MarginLaw, Sides
 from sgdyn.counts.joint.bracket import Corners, bracket_terms, count_pairs, pair_matrix
 from sgdyn.counts.joint.copula_moments import conditional_powers, correlations
-from sgdyn.counts.joint.latent_cells import cell_ends, copula_logpmf, latent_cell, range_ends
+from sgdyn.counts.joint.latent_cells import cell_ends, copula_logpmf, latent_cell, latent_range
 from sgdyn.counts.joint.mixing import Kernel, Laplace, Rank
 from sgdyn.counts.joint.waiting_time import WaitingTime
 from sgdyn.counts.numerics.batches import in_batches
 from sgdyn.counts.numerics.jets import Jet
+from sgdyn.counts.numerics.joined_jets import chain_apart, independent_product
 from sgdyn.counts.numerics.rectangles import rectangle
 
 COPULA = "gaussian_copula"
@@ -43,10 +44,24 @@ class JointLaw:
     def __len__(self) -> int:
         return len(self.margins[0])
 
+    @property
+    def width(self) -> int:
+        """The number of the margins' predictors and of the pairs, or 0 without derivatives."""
+        own = sum(margin.distribution.width for margin in self.margins)
+        return own and own + len(self.omega)
+
+    def without_derivatives(self) -> Self:
+        """Return the same law, for values alone."""
+        if not self.width:
+            return self
+        return replace(
+            self, margins=[MarginLaw(law, self.n_jobs) for law in self._distributions(slice(None))]
+        )
+
     def select(self, positions: Sequence[int]) -> "JointLaw":
         """Return the law of some of the counts, in the given order."""
         margins = [self.margins[position] for position in positions]
-        if len(margins) == 1:
+        if len(margins) == 1 or not len(self.omega):
             return JointLaw(margins, np.empty(0), self.n_jobs)
         matrix = pair_matrix(self.omega, len(self.margins))[np.ix_(positions, positions)]
         return replace(self, margins=margins, omega=matrix[np.triu_indices(len(margins), 1)])
@@ -68,24 +83,23 @@ class JointLaw:
         return apart
 
     @np.errstate(all="ignore")
-    def log_boxes(self, rows: Integers, low: Floats, high: Floats) -> Floats:
-        """Return the log probability that all counts lie in their ranges, in some rows.
+    def boxes(self, rows: Integers, low: Floats, high: Floats, log_unit: Floats) -> Jet:
+        """Return the probability that all counts lie in their ranges, in multiples of a unit.
 
-        The ends have shape (counts, boxes) and belong to the ranges. Rows may repeat.
+        The ends have shape (counts, boxes) and belong to the ranges. Rows may repeat. If the
+        margins have derivatives, the jet is in their predictors and then in `omega`.
         """
-        if (low == high).all():
-            return self.take(rows).logpmf(low)
-        sides = np.empty((len(self.margins), 3, len(rows)))
-        for margin, logs, *ends in zip(self.margins, sides, low, high, strict=True):
+        sides = []
+        for margin, *ends in zip(self.margins, low, high, strict=True):
             # A range often stays the same while another count runs through its values.
             keys = np.array([rows, *ends])
             fresh = np.r_[True, (keys[:, 1:] != keys[:, :-1]).any(axis=0)]
             found = margin.take(rows[fresh]).log_range(*keys[1:, fresh])
-            logs[:] = found[:, fresh.cumsum() - 1]
-        logs = sides[:, 1].sum(axis=0)
-        if len(some := np.flatnonzero(np.isfinite(logs))) and len(self.omega):
-            logs[some] = self._join_boxes(rows[some], low[:, some], high[:, some], sides[..., some])
-        return logs
+            copies = slice(None) if fresh.all() else fresh.cumsum() - 1
+            sides.append(Sides(*(jet.take(copies) for jet in found)))
+        chances = self._join_boxes(rows, low, high, sides, log_unit)
+        chances.data[:, np.isneginf([side.inside.value for side in sides]).any(axis=0)] = 0
+        return chances
 
     @np.errstate(all="ignore")
     def covariance(self) -> Floats:
@@ -139,9 +153,11 @@ class JointLaw:
         """Return some rows' log probabilities, given those of independent counts, `apart`."""
         return apart
 
-    def _join_boxes(self, rows: Integers, low: Floats, high: Floats, sides: Floats) -> Floats:
-        """Return `log_boxes` of possible boxes, given each count's `MarginLaw.log_range`."""
-        return sides[:, 1].sum(axis=0)
+    def _join_boxes(
+        self, rows: Integers, low: Floats, high: Floats, sides: Sequence[Sides], log_unit: Floats
+    ) -> Jet:
+        """Return `boxes`, given each count's sides."""
+        return independent_product([side.inside for side in sides], log_unit)
 
     def _last_powers(self, known: Floats) -> Floats:
         """Return the first two conditional moments of the last count's standard score."""
@@ -166,8 +182,21 @@ class CopulaLaw(JointLaw):
         ends = cell_ends(self._distributions(rows), counts)
         return copula_logpmf(ends, self._omega_in(rows), self.n_jobs)
 
-    def _join_boxes(self, rows: Integers, low: Floats, high: Floats, sides: Floats) -> Floats:
-        return copula_logpmf(range_ends(*sides.swapaxes(0, 1)), self._omega_in(rows), self.n_jobs)
+    def _join_boxes(
+        self, rows: Integers, low: Floats, high: Floats, sides: Sequence[Sides], log_unit: Floats
+    ) -> Jet:
+        cells, omega = [latent_range(*side) for side in sides], self._omega_in(rows)
+        ends = np.array([[cell.low.value, cell.high.value] for cell in cells]).swapaxes(0, 1)
+        excesses = [cell.excess or Jet.constant(0 * log_unit, cell.low.width) for cell in cells]
+        if not cells[0].low.width:
+            values = np.array([*ends, [excess.value for excess in excesses]])
+            return Jet(copula_logpmf(values, omega, self.n_jobs)[None] - log_unit, 0).exp()
+        box = (rectangle(ends[0], ends[1], omega[0], True) - log_unit).exp()
+        rho = Jet.predictor(np.broadcast_to(omega[0], len(rows)), 0, 1)
+        chances = chain_apart(box, [*(cell[:2] for cell in cells), [rho]])
+        if any(cell.excess for cell in cells):
+            return chances * independent_product(excesses, 0.0).widen(chances.width)
+        return chances
 
     @np.errstate(all="ignore")
     def correlations(self) -> Floats:
@@ -253,16 +282,23 @@ class SarmanovLaw(JointLaw):
 
     def _join(self, rows: Integers, counts: Floats, apart: Floats) -> Floats:
         psi = [kernel.at(y) for kernel, y in zip(self._mixing(rows), counts, strict=True)]
-        return apart + self._log_bracket(rows, psi)
-
-    def _join_boxes(self, rows: Integers, low: Floats, high: Floats, sides: Floats) -> Floats:
-        parts = zip(self._mixing(), low, high, sides, strict=True)
-        psi = [Jet(kernel.within(rows, *ranges)[None], 0) for kernel, *ranges in parts]
-        return sides[:, 1].sum(axis=0) + self._log_bracket(rows, psi)
-
-    def _log_bracket(self, rows: Integers, psi: Sequence[Jet]) -> Floats:
         excess = self.shrinkage[rows] * _pair_sum(psi, self._omega_in(rows))
-        return np.log1p(np.maximum(excess, -1))
+        return apart + np.log1p(np.maximum(excess, -1))
+
+    def _join_boxes(
+        self, rows: Integers, low: Floats, high: Floats, sides: Sequence[Sides], log_unit: Floats
+    ) -> Jet:
+        parts = zip(self._mixing(), low, high, sides, strict=True)
+        psi = [kernel.within(rows, *ranges) for kernel, *ranges in parts]
+        shrinkage, order = self.shrinkage[rows], 2 * bool(psi[0].width)
+        value, gradient, hessian = bracket_terms(
+            psi, self._omega_in(rows), shrinkage, order, logarithm=False
+        )
+        bracket = Jet.constant(1 + shrinkage * (value - 1), len(gradient))
+        upper = np.triu_indices(len(gradient))
+        bracket.gradient[:] = shrinkage * gradient
+        bracket.hessian[upper] = bracket.hessian[upper[::-1]] = hessian[upper]
+        return bracket * super()._join_boxes(rows, low, high, sides, log_unit).widen(bracket.width)
 
     @np.errstate(all="ignore")
     def correlations(self) -> Floats:

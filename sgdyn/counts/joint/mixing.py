@@ -9,8 +9,11 @@ from pandas.util import cache_readonly
 
 from sgdyn._base.types import Floats, Integers
 from sgdyn._native import count_kernels
-from sgdyn.counts.families.distribution import Distribution, standard_scores
+from sgdyn.counts.families.distribution import LOG_NEGLIGIBLE, Distribution, standard_scores
+from sgdyn.counts.families.margin_law import Sides
 from sgdyn.counts.numerics.jets import Jet
+
+_LARGEST_LOG = 600.0  # whose exponential still leaves room for its derivatives
 
 
 class Kernel(ABC):
@@ -37,43 +40,9 @@ class Kernel(ABC):
         """Return the values at both ends, shape (2, rows)."""
         return np.array([self.at_extreme(np.full(len(self.margin), side)).value for side in (0, 1)])
 
-    def within(self, rows: Integers, low: Floats, high: Floats, log_sides: Floats) -> Floats:
-        """Return the mean of psi over ranges of counts in some rows.
-
-        `log_sides` are the ranges' `MarginLaw.log_range`.
-        """
-        margin = self.margin.take(rows)
-        means = type(self)(margin, self.standardized).at(np.maximum(low, margin.lowest)).value
-        wide = np.flatnonzero(low < high)
-        if not len(wide):
-            return means
-        distinct, owners = np.unique(rows[wide], return_inverse=True)
-        margin = self.margin.take(distinct)
-        counts, mass = margin.table()
-        terms = np.array([mass, np.where(mass > 0, mass * self.on_table(margin, counts, mass), 0)])
-        # Each row's counts are raised above the last row's, so that one search serves all.
-        gap = counts.max() + 2
-        keys = (counts + gap * np.arange(len(counts))[:, None]).ravel()
-        first, end = (
-            np.searchsorted(keys, np.minimum(ends[wide], gap - 1) + gap * owners)
-            - owners * counts.shape[1]
-            for ends in (low, high + 1)
-        )
-        # A range is summed from the nearer end of the table, where the sums are small.
-        rising = np.pad(terms.cumsum(axis=2), [(0, 0), (0, 0), (1, 0)])
-        falling = np.pad(terms[..., ::-1].cumsum(axis=2)[..., ::-1], [(0, 0), (0, 0), (0, 1)])
-        inside, total = np.where(
-            log_sides[0, wide] < log_sides[2, wide],
-            rising[:, owners, end] - rising[:, owners, first],
-            falling[:, owners, first] - falling[:, owners, end],
-        )
-        # Beyond the table a range's mass lies at its end that is nearer to the table.
-        beyond = np.where(end == 0, high[wide], low[wide])
-        if not (inside > 0).all():
-            kernel = type(self)(self.margin.take(rows[wide]), self.standardized)
-            means[wide] = kernel.at(np.maximum(beyond, margin.lowest)).value
-        means[wide] = np.where(inside > 0, total / inside, means[wide])
-        return means
+    def within(self, rows: Integers, low: Floats, high: Floats, sides: Sides) -> Jet:
+        """Return the mean of psi over ranges of counts in some rows, given the ranges' `sides`."""
+        raise NotImplementedError
 
     def loading(self) -> Floats:
         """Return E[y psi] / sd(y). A pair's correlation is its coefficient times two of these."""
@@ -115,8 +84,8 @@ class Rank(Kernel):
         lowest = np.full(len(side), float(self.margin.lowest))
         return (-self.margin.logpmf(lowest).exp() + 1.0).where(side == 0, -1.0)
 
-    def within(self, rows: Integers, low: Floats, high: Floats, log_sides: Floats) -> Floats:
-        return np.exp(log_sides[2]) - np.exp(log_sides[0])
+    def within(self, rows: Integers, low: Floats, high: Floats, sides: Sides) -> Jet:
+        return sides.above.exp() - sides.below.exp()
 
     def on_table(self, margin: Distribution, counts: Floats, mass: Floats) -> Floats:
         return 1 - 2 * mass.cumsum(axis=1) + mass
@@ -158,6 +127,36 @@ class Laplace(Kernel):
             return np.stack([top * self._scale.value, -self._scale.value])
         transform = count_kernels.exponential(log_transform)
         return np.array([[np.exp(-lowest)], [0.0]]) - transform
+
+    def within(self, rows: Integers, low: Floats, high: Floats, sides: Sides) -> Jet:
+        # psi lies between its extremes, and its share of the first is exp(-steps).
+        first, last = low - self.margin.lowest, high - self.margin.lowest
+        share = Jet.constant(np.exp(-np.maximum(first, 0)), self.margin.width)
+        if len(wide := np.flatnonzero(low < high)):
+            sums = self._discounted_mass(rows[wide], first[wide], last[wide])
+            share.data[:, wide] = (sums * (-sides.inside.take(wide)).exp(_LARGEST_LOG)).data
+        top, bottom = (self.at_extreme(np.full(len(self.margin), side)) for side in (0, 1))
+        return bottom.take(rows) + (top - bottom).take(rows) * share
+
+    def _discounted_mass(self, rows: Integers, first: Floats, last: Floats) -> Jet:
+        """Sum the mass times exp(-steps) over ranges of steps above the lowest count."""
+        distinct, owners = np.unique(rows, return_inverse=True)
+        # Later terms are rounding error, even times the largest valid coefficient, about 1 / L.
+        depth = np.fmin(-self._log_transform.value[distinct].min(), self._LOG_CEILING)
+        size = int(depth - LOG_NEGLIGIBLE)
+        steps = np.tile(np.arange(size, dtype=float), len(distinct))
+        margin = self.margin.take(distinct.repeat(size), derivatives=True)
+        terms = (margin.logpmf(steps + margin.lowest) - steps).exp().data
+        terms = terms.reshape(len(terms), -1, size)
+        rising, falling = np.zeros((2, *terms.shape[:2], size + 1))
+        terms.cumsum(axis=2, out=rising[..., 1:])
+        terms[..., ::-1].cumsum(axis=2, out=falling[..., -2::-1])
+        up, down = (Jet(sums.reshape(len(sums), -1), margin.width) for sums in (rising, falling))
+        start, end = np.clip([first, last + 1], 0, size).astype(np.intp) + owners * (size + 1)
+        # The difference of the two smaller sums loses the fewest digits.
+        to_end, from_start = up.take(end), down.take(start)
+        is_low = to_end.value < from_start.value
+        return (to_end - up.take(start)).where(is_low, from_start - down.take(end))
 
     def loading(self) -> Floats:
         if self.standardized:

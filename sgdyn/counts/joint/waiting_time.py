@@ -4,11 +4,12 @@ from functools import cached_property
 
 import numpy as np
 
-from sgdyn._base.types import Floats
+from sgdyn._base.types import Floats, Integers
 from sgdyn._native import tail_kernels
 from sgdyn.counts.families.distribution import Distribution
 from sgdyn.counts.families.family import Family
 from sgdyn.counts.families.gamma_count import GammaCount
+from sgdyn.counts.families.margin_law import Sides
 from sgdyn.counts.families.wrappers import Linked, Modified
 from sgdyn.counts.joint.mixing import Kernel
 from sgdyn.counts.numerics.jets import Jet
@@ -33,11 +34,27 @@ class WaitingTime(Kernel):
             margin = margin.base
         assert isinstance(margin, Family)
         self._family = margin
+        self._moves_zeros = not all(isinstance(layer, Linked) for layer in self._layers)
 
     def at(self, counts: Floats) -> Jet:
         psi = self._lift(_psi(self._family, counts))
-        unmodified = all(isinstance(layer, Linked) for layer in self._layers)
-        return psi if unmodified else psi - self._centre
+        return psi - self._centre if self._moves_zeros else psi
+
+    def within(self, rows: Integers, low: Floats, high: Floats, sides: Sides) -> Jet:
+        # The sum of f psi over a range is the difference of two values of H.
+        part = WaitingTime(self.margin.take(rows, derivatives=True), self.standardized)
+        low, log_mass = np.maximum(low, self.margin.lowest), sides.inside
+        unit = log_mass - self._log_scale.take(rows) if self._moves_zeros else log_mass
+        start, end = (part.log_term(arrivals) - unit for arrivals in (low, high + 1))
+        mean = start.exp() - end.exp()
+        if not self._moves_zeros:
+            return mean
+        centre = self._centre.take(rows)
+        return mean - centre + (centre * (-log_mass).exp()).where(low == 0, 0.0)
+
+    def log_term(self, arrivals: Floats) -> Jet:
+        """Return the family's log H, at one number of arrivals a row."""
+        return self._lift(_log_term(self._family, arrivals))
 
     def at_extreme(self, side: Floats) -> Jet:
         """Return psi at the lowest count (side 0) or at its peak (side 1)."""
@@ -69,12 +86,16 @@ class WaitingTime(Kernel):
         return (overlap * overlap * width.where(near, 1.0) ** -1 * 0.25).where(near, rounding)
 
     @cached_property
+    def _log_scale(self) -> Jet:
+        """How cutting off or adding zeros has scaled the mass of every positive count."""
+        ones = np.ones(len(self.margin))
+        return self.margin.logpmf(ones) - self._lift(self._family.logpmf(ones))
+
+    @cached_property
     def _centre(self) -> Jet:
         """The mean of the family's psi once zeros are cut off or added."""
-        zeros, ones = np.zeros(len(self.margin)), np.ones(len(self.margin))
-        # Every positive count's mass has been scaled alike.
-        scale = self.margin.logpmf(ones) - self._lift(self._family.logpmf(ones))
-        scaled_zero = scale + self._lift(self._family.logpmf(zeros))
+        zeros = np.zeros(len(self.margin))
+        scaled_zero = self._log_scale + self._lift(self._family.logpmf(zeros))
         surplus = self.margin.logpmf(zeros).exp() - scaled_zero.exp()
         return self._lift(_psi(self._family, zeros)) * surplus
 
@@ -97,15 +118,19 @@ def _arrivals(family: Family) -> tuple[Jet, Jet]:
     return Jet.predictor(family.index, 0, family.width), Jet.constant(ones, family.width)
 
 
-def _psi(family: Family, counts: Floats) -> Jet:
+def _log_term(family: Family, arrivals: Floats) -> Jet:
+    """Return log H. H is 0 for no arrivals, and for infinitely many."""
+    inside = (arrivals > 0) & (arrivals < np.inf)
+    if not inside.any():
+        return Jet.constant(np.full(len(family), -np.inf), family.width)
     log_mu, shape = _arrivals(family)
-    log_time = log_mu + shape.log()
+    log_time, s = log_mu + shape.log(), shape * np.where(inside, arrivals, 1)
+    data = tail_kernels.waiting_term_jets(log_time.value, s.value, bool(s.width))
+    log_term = Jet(data, 2).chain([log_time, s]) if s.width else Jet(data, 0)
+    return log_term.where(inside, -np.inf)
+
+
+def _psi(family: Family, counts: Floats) -> Jet:
     log_mass = family.logpmf(counts)
-
-    def over_mass(arrivals: Floats) -> Jet:
-        s = shape * np.maximum(arrivals, 1)
-        data = tail_kernels.waiting_term_jets(log_time.value, s.value, bool(s.width))
-        log_h = Jet(data, 2).chain([log_time, s]) if s.width else Jet(data, 0)
-        return (log_h - log_mass).exp().where(arrivals > 0, 0.0)
-
-    return over_mass(counts) - over_mass(counts + 1)
+    this, following = (_log_term(family, arrivals) - log_mass for arrivals in (counts, counts + 1))
+    return this.exp() - following.exp()

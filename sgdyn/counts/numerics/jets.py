@@ -143,3 +143,12 @@ class Jet:
         np.multiply(self.data[1:], slope, out=result.data[1:])
         result.hessian[:] += result.gradient[:, None] * (self.gradient * bend)
         return result
+
+
+def quotient(numerator: Jet, denominator: Jet) -> Jet:
+    """Divide two jets, which may both be so small that the denominator's square underflows."""
+    size = denominator.value
+    return (
+        Jet(numerator.data / size, numerator.width)
+        * Jet(denominator.data / size, numerator.width) ** -1
+    )

@@ -21,39 +21,42 @@ _SHORTEST_PANEL = 128  # in a shorter one the rounded nodes would crowd together
 _TOLERANCE = 1e-10  # of a polynomial's last coefficients, as a share of the whole sum
 
 
-def range_sums(terms: Summands, low: Floats, high: Floats, panel: Floats) -> Floats:
-    """Return each row's sums from `low` to at least `high`, shape (values, rows).
+def range_weights(terms: Summands, low: Floats, high: Floats, panel: Floats) -> Floats:
+    """Choose terms whose weighted sum in each row is that of all from `low` to at least `high`.
 
-    `panel` is the longest panel to try in each row, and 0 takes every term. Lone jumps are found,
-    but a bump narrower than a tenth of `panel` could be missed.
+    The result has a weight for every point that `terms` was asked for, in that order; it is 0 in a
+    panel that had to be halved. `panel` is the longest to try in each row, and 0 takes every term.
+    Lone jumps are found, but a bump narrower than a tenth of `panel` could be missed.
     """
     length = 2.0 ** np.floor(np.log2(np.maximum(np.minimum(panel, high - low + 1), 1)))
     whole = length < _SHORTEST_PANEL
     length = np.where(whole, high - low + 1, length)
     rows, places = _repeated(np.ceil((high - low + 1) / length).astype(np.intp))
     starts, lengths = low[rows] + places * length[rows], length[rows]
-    short, total = whole[rows], np.zeros((1, len(low)))
+    short, total, weights = whole[rows], np.zeros((1, len(low))), []
     while len(rows):
         short |= lengths < _SHORTEST_PANEL
         if short.any():
             panels, places = _repeated(np.where(short, lengths, 0).astype(np.intp))
             values = terms(rows[panels], starts[panels] + places)
+            weights.append(np.ones(len(panels)))
             total = total + _by_row(rows[panels], values, len(low))
             rows, starts, lengths = rows[~short], starts[~short], lengths[~short]
         if not len(rows):
             break
-        sums, errors = _on_panels(terms, rows, starts, lengths)
+        of_nodes, sums, errors = _on_panels(terms, rows, starts, lengths)
         sizes = np.abs(total) + _by_row(rows, np.abs(sums), len(low))
         rough = (errors > _TOLERANCE * sizes[:, rows]).any(axis=0)
+        weights.append((of_nodes * ~rough[:, None]).ravel())
         total = total + _by_row(rows[~rough], sums[:, ~rough], len(low))
         rows, lengths = rows[rough].repeat(2), lengths[rough].repeat(2) / 2
         starts = starts[rough].repeat(2) + lengths * (np.arange(len(rows)) % 2)
         short = np.zeros(len(rows), bool)
-    return total
+    return np.concatenate(weights)
 
 
 def expected_terms(low: Floats, high: Floats, panel: Floats) -> float:
-    """Return about how many terms `range_sums` takes at once."""
+    """Return about how many terms `range_weights` takes at once."""
     lengths = high - low + 1
     shares = np.where(panel < _SHORTEST_PANEL, 1, 2 * _NODES / np.maximum(panel, 1))
     return float(lengths @ shares)
@@ -61,13 +64,13 @@ def expected_terms(low: Floats, high: Floats, panel: Floats) -> float:
 
 def _on_panels(
     terms: Summands, rows: Integers, starts: Floats, lengths: Floats
-) -> tuple[Floats, Floats]:
-    """Return each panel's sum and a bound on its error, each of shape (values, panels)."""
+) -> tuple[Floats, Floats, Floats]:
+    """Return the nodes' weights, and as (values, panels) the sums and bounds on their errors."""
     distinct, kinds = np.unique(lengths, return_inverse=True)
     nodes, weights = (np.array(part)[kinds] for part in zip(*map(_rule, distinct), strict=True))
     values = terms(rows.repeat(_NODES), (starts[:, None] + nodes).ravel())
     found = np.einsum("pkn,vpn->kvp", weights, values.reshape(len(values), -1, _NODES))
-    return found[0], np.abs(found[1:]).sum(axis=0)
+    return weights[:, 0], found[0], np.abs(found[1:]).sum(axis=0)
 
 
 @cache

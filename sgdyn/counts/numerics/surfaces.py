@@ -1,7 +1,7 @@
 """Costly smooth functions of a few numbers, evaluated at many points through a Chebyshev grid."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Self
 
@@ -43,18 +43,24 @@ class Surface:
 
     @classmethod
     def within(
-        cls, function: Function, box: Floats, tolerance: Floats | float, most_nodes: float
+        cls,
+        function: Function,
+        box: Floats,
+        tolerance: Floats | float,
+        most_nodes: float,
+        shares: Floats | float = 0.0,
     ) -> Self | None:
         """Refine a grid until the last coefficients are within a tolerance, one a value.
 
-        Return None if that would take too many nodes, or if a value is not finite.
+        A value's tolerance grows by its share of its largest coefficient. Return None if that
+        would take too many nodes, or if a value is not finite.
         """
         sizes = np.full(box.shape[1], _FIRST_NODES)
         while prod(sizes.tolist()) <= most_nodes:
             surface = cls.through_grid(function, box, sizes)
             if not np.isfinite(surface.coefficients).all():
                 break
-            excess = np.abs(surface.coefficients.T / tolerance).T
+            excess = surface.excess(tolerance, shares)
             wanted = np.array([_nodes_needed(excess, axis + 1) for axis in range(len(sizes))])
             if (wanted <= sizes).all():
                 return surface
@@ -62,6 +68,18 @@ class Surface:
                 break
             sizes = np.clip(wanted, sizes, _MOST_GROWTH * sizes).astype(int)
         return None
+
+    def excess(self, tolerance: Floats | float, shares: Floats | float) -> Floats:
+        """Return the coefficients' sizes in multiples of their tolerances; see `within`."""
+        sizes = np.abs(self.coefficients)
+        return (sizes.T / (tolerance + shares * sizes.reshape(len(sizes), -1).max(axis=1))).T
+
+    def trimmed(self, values: Integers, tolerance: float, share: float) -> Self:
+        """Return the series of some values, without the last terms that none of them needs."""
+        some = replace(self, coefficients=self.coefficients[values])
+        needed = np.nonzero(some.excess(tolerance, share) > 1)
+        kept = [slice(None), *(slice(1 + orders.max(initial=0)) for orders in needed[1:])]
+        return replace(some, coefficients=some.coefficients[tuple(kept)])
 
     @property
     def sizes(self) -> Integers:

@@ -4,18 +4,21 @@ Rows differ only in their linear predictors, of which two or three usually vary.
 is a smooth function of those, so a grid of some hundred rows gives it to ten digits in any number.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import pandas as pd
 
 from sgdyn._base.types import Floats, Integers
+from sgdyn.counts.numerics.jets import Jet
 from sgdyn.counts.numerics.surfaces import Surface
 from sgdyn.sarmanov.data.count_rows import Rows
 from sgdyn.sarmanov.data.count_spec import CountSpec
 from sgdyn.sarmanov.predict.laws import Nudges, all_predictors
 
 _TOLERANCE = 1e-10  # about that of the sums and rectangles themselves
+# Slopes are printed as effects, and curvatures enter only those effects' standard errors.
+_SLOPE_SHARE, _BEND_SHARE = 1e-8, 1e-5
 _ROWS_PER_NODE = 3  # a grid pays if it has served, or will, this many times its own rows
 _MOST_NODES = 50_000  # a larger grid takes longer to evaluate in a row than the row itself
 _MARGIN = 0.03  # of a box's width, which leaves room for nudges
@@ -24,6 +27,8 @@ _FIRST_ROWS = 5000  # unless a fifth of these repeat another, equal rows are not
 
 class AcrossRows:
     """Remembers the grids of one prediction, so that other rows and nudges can use them."""
+
+    _shares: Floats | float = 0.0  # of each value's size, which its tolerance grows by
 
     def __init__(self, spec: CountSpec, places: Sequence[int], in_logs: bool) -> None:
         self._spec, self._places, self._in_logs = spec, places, in_logs
@@ -35,7 +40,7 @@ class AcrossRows:
     def __call__(
         self, exact: Callable[[Rows, Nudges], Floats], params: Floats, rows: Rows, nudges: Nudges
     ) -> Floats | None:
-        """Return `exact(rows, nudges)`, shape (rows, columns), or None if no grid serves."""
+        """Return `exact(rows, nudges)`, shape (values, rows), or None if no grid serves."""
         if (linear := self._linear(params, rows)) is None:
             return None
         points = {k: values + nudges.get(k, 0) for k, values in linear.items()}
@@ -48,18 +53,23 @@ class AcrossRows:
             copies = first.take(np.zeros(grid.shape[1], np.intp))
             return exact(copies, {k: wanted[k] - linear[k][0] for k in wanted})
 
-        def on_grid(grid: Floats) -> Floats:
-            return np.log(at_points(grid).T) if self._in_logs else at_points(grid).T
-
         if not varying:
-            return at_points(np.empty((0, 1))).repeat(len(rows), axis=0)
+            return at_points(np.empty((0, 1))).repeat(len(rows), axis=1)
         at = np.array([points[k] for k in varying])
         key = tuple(None if k in varying else values[0] for k, values in points.items())
         at, copies = _distinct(at)
         self._asked += at.shape[1]
-        if surface := self._covering(key, on_grid, at):
-            return (np.exp(surface(at)) if self._in_logs else surface(at)).T[copies]
-        return None if isinstance(copies, slice) else at_points(at)[copies]
+        if surface := self._covering(key, lambda grid: self._smoothed(at_points(grid)), at):
+            return self._read(surface, at)[:, copies]
+        return None if isinstance(copies, slice) else at_points(at)[:, copies]
+
+    def _smoothed(self, values: Floats) -> Floats:
+        """Return what is interpolated in place of the values."""
+        return np.log(values) if self._in_logs else values
+
+    def _read(self, surface: Surface, points: Floats) -> Floats:
+        """Return the values at some points, from a surface of `_smoothed` ones."""
+        return np.exp(surface(points)) if self._in_logs else surface(points)
 
     def _covering(
         self, key: tuple[float | None, ...], on_grid: Callable[[Floats], Floats], points: Floats
@@ -77,7 +87,7 @@ class AcrossRows:
             return None
         most = min(self._asked / _ROWS_PER_NODE, _MOST_NODES)
         try:
-            surface = Surface.within(on_grid, box + margin, _TOLERANCE, most)
+            surface = Surface.within(on_grid, box + margin, _TOLERANCE, most, self._shares)
         except ValueError:  # a made-up row may be refused where no real one is
             surface = None
         if surface is None:
@@ -104,6 +114,38 @@ class AcrossRows:
                 return None
             linear[place] = values
         return linear
+
+
+class JetsAcrossRows(AcrossRows):
+    """The same for a positive prediction's jet in `places`, whose derivatives need fewer digits.
+
+    Only the Hessian's rows and columns in `bent` are filled in.
+    """
+
+    def __init__(self, spec: CountSpec, places: Sequence[int]) -> None:
+        super().__init__(spec, places, in_logs=True)
+        self.bent: Collection[int] = ()
+        self._width = len(places)
+        self._shares = np.repeat([0, _SLOPE_SHARE, _BEND_SHARE], self._width ** np.arange(3))
+
+    def _smoothed(self, values: Floats) -> Floats:
+        return Jet(values, self._width).log().data
+
+    def _read(self, surface: Surface, points: Floats) -> Floats:
+        def read(values: Integers, share: float) -> Floats:
+            return surface.trimmed(values, _TOLERANCE, share)(points)
+
+        width = self._width
+        jet = Jet.constant(np.exp(read(np.arange(1), 0.0)[0]), width)
+        slopes = read(1 + np.arange(width), _SLOPE_SHARE)
+        jet.gradient[:] = slopes * jet.value
+        pairs = [(j, k) for j in range(width) for k in range(j + 1) if {j, k} & {*self.bent}]
+        if pairs:
+            first, second = np.transpose(pairs)
+            bends = read(1 + width + width * first + second, _BEND_SHARE)
+            bends = (bends + slopes[first] * slopes[second]) * jet.value
+            jet.hessian[first, second] = jet.hessian[second, first] = bends
+        return jet.data
 
 
 def _distinct(points: Floats) -> tuple[Floats, Integers | slice]:

@@ -66,11 +66,12 @@ def law_of_rows(
     rows: Rows,
     nudges: Nudges = NO_NUDGES,
     shrinkage: Floats | None = None,
+    derivatives: bool = False,
 ) -> JointLaw:
     """Return the joint law, with the dependence shrunk where a row needs it, or as told."""
     spec.require_valid(params)
     margins = [
-        count_law(spec, params, rows, k, False, nudges) for k in range(len(spec.count_names))
+        count_law(spec, params, rows, k, derivatives, nudges) for k in range(len(spec.count_names))
     ]
     place = spec.layout.dependence_design
     linear = spec.parameters.pair_values(params, None if place is None else rows.designs[place].T)

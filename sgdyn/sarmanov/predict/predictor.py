@@ -1,7 +1,7 @@
 """One kind of prediction on some rows, as a function of the parameters."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -10,13 +10,16 @@ import pandas as pd
 
 from sgdyn._base.checks import align, require_choice, show, to_floats
 from sgdyn._base.types import Floats
+from sgdyn.counts.families.distribution import Distribution
 from sgdyn.counts.families.parts import PARTS
 from sgdyn.counts.joint.events import Event
-from sgdyn.counts.joint.law import COPULA, SarmanovLaw
+from sgdyn.counts.joint.law import COPULA, JointLaw, SarmanovLaw
+from sgdyn.counts.likelihood.copula import through_tanh
+from sgdyn.counts.numerics.jets import Jet
 from sgdyn.sarmanov.data.count_rows import Rows
 from sgdyn.sarmanov.data.count_spec import CountSpec
 from sgdyn.sarmanov.data.inputs import present
-from sgdyn.sarmanov.predict.across_rows import AcrossRows
+from sgdyn.sarmanov.predict.across_rows import AcrossRows, JetsAcrossRows
 from sgdyn.sarmanov.predict.event_text import parse_event
 from sgdyn.sarmanov.predict.laws import (
     NO_NUDGES,
@@ -33,6 +36,7 @@ SCALES = {"mean": "log", "linear": "plain", "var": "log", "cov": "plain", "corre
 SCALES |= dict.fromkeys([*GRIDS, "event"], "logit")
 SCALES |= {part: "log" if part.startswith("mean") else "logit" for part in PARTS}
 _ROUNDING = 1e-12  # a row on its bound is shrunk by no more than this
+_UNSHRUNK: Floats = np.ones(1)
 
 
 class Predictor:
@@ -74,11 +78,14 @@ class Predictor:
         )
         # Whether each column is a function of one count's predictors, with exact derivatives
         self.is_by_count = which in ("linear", *OF_ONE_COUNT) and not (known or condition)
-        self._shrinkage: Floats = np.ones(1)
-        self._across = None
-        is_costly = which in ("event", "correlation") or (condition and which not in GRIDS)
-        if is_costly and not known and not self._takes_lattice:
-            self._across = AcrossRows(spec, self.places, in_logs=which != "correlation")
+        self._shrinkage = _UNSHRUNK
+        sums_boxes = which == "event" or (condition is not None and which not in GRIDS)
+        is_smooth = not (known or self._takes_lattice)
+        self.has_jets = sums_boxes and is_smooth  # whether `jet` serves
+        self._is_interpolated = self.has_jets or which == "correlation"
+        self._across = AcrossRows(self.spec, self.places, in_logs=self.has_jets)
+        self._jets_across = JetsAcrossRows(self.spec, self.places)
+        self._given = given
 
     @property
     def places(self) -> list[int]:
@@ -115,27 +122,73 @@ class Predictor:
         if self.which == "linear":
             return np.column_stack([self._linear(params, position) for position in positions])
         if not nudges:
-            laws = [count_law(spec, params, rows, k) for k in positions]
-            means = np.array([law.mean().value for law in laws]).T
-            for position in positions:
-                require_finite_means(spec, params, rows, position, means[:, position])
+            laws, means = self._checked_margins(params)
             if self.is_by_count and self.which == "mean":
                 return means
             if self.which in PARTS:
                 return np.column_stack([PARTS[self.which](law).value for law in laws])
-            law = law_of_rows(spec, params, rows)
-            # Later calls differentiate, and must not meet the kink at the bound.
-            self._shrinkage = law.shrinkage if isinstance(law, SarmanovLaw) else np.ones(1)
+            law = self._valid_law(params)
 
-        def answer(shrinkage: Floats, some: Rows, moves: Nudges) -> Floats:
+        def answer(some: Rows, moves: Nudges, shrinkage: Floats = _UNSHRUNK) -> Floats:
             moved = law_of_rows(spec, params, some, moves, shrinkage) if moves else law
-            return self.question.answer(moved)
+            return self.question.answer(moved).T
 
-        if self._across and self._shrinkage.min() > 1 - _ROUNDING:
-            values = self._across(partial(answer, np.ones(1)), params, rows, nudges)
-            if values is not None:
-                return np.minimum(values, 1) if self.which == "event" else values
-        return answer(self._shrinkage, rows, nudges)
+        values = self._across(answer, params, rows, nudges) if self._takes_grid else None
+        if values is None:
+            return answer(rows, nudges, self._shrinkage).T
+        return np.minimum(values.T, 1) if self.which == "event" else values.T
+
+    @np.errstate(all="ignore")
+    def jet(self, params: Floats, bent: Collection[int] = ()) -> Jet:
+        """Return a prediction of one number a row, with its exact derivatives in the `places`.
+
+        Only the Hessian's rows and columns in `bent` need be filled in.
+        """
+        spec, rows = self.spec, self.rows
+        require_rows(rows)
+        self._checked_margins(params)
+        self._valid_law(params)
+
+        def answer(some: Rows, moves: Nudges, shrinkage: Floats = _UNSHRUNK) -> Floats:
+            law = law_of_rows(spec, params, some, moves, shrinkage, derivatives=True)
+            jet, omega = self.question.jet(law), law.select(self.question.involved).omega
+            if spec.kernel == COPULA and spec.varying_dependence and len(omega):
+                through_tanh(jet, omega[0])
+            return jet.data
+
+        self._jets_across.bent = bent
+        data = self._jets_across(answer, params, rows, NO_NUDGES) if self._takes_grid else None
+        jet = Jet(
+            answer(rows, NO_NUDGES, self._shrinkage) if data is None else data, len(self.places)
+        )
+        jet.value.clip(0, 1 if self.which == "event" else None, out=jet.value)
+        return jet
+
+    def by_column(self) -> list[Self]:
+        """Split a prediction that `has_jets` into those of one number a row."""
+        if len(self.question.columns) == 1:
+            return [self]
+        ask = partial(type(self), self.spec, self.rows, self.which, given=self._given)
+        return [ask(only=[position]) for position in self.question.unknown]
+
+    def _checked_margins(self, params: Floats) -> tuple[list[Distribution], Floats]:
+        """Return each count's law, and the means as (rows, counts), which must be finite."""
+        spec, rows = self.spec, self.rows
+        laws = [count_law(spec, params, rows, k) for k in range(len(spec.count_names))]
+        means = np.array([law.mean().value for law in laws])
+        for position, of_count in enumerate(means):
+            require_finite_means(spec, params, rows, position, of_count)
+        return laws, means.T
+
+    def _valid_law(self, params: Floats) -> JointLaw:
+        law = law_of_rows(self.spec, params, self.rows)
+        # Derivatives hold this fixed, so that they do not meet the kink at the bound.
+        self._shrinkage = law.shrinkage if isinstance(law, SarmanovLaw) else _UNSHRUNK
+        return law
+
+    @property
+    def _takes_grid(self) -> bool:
+        return self._is_interpolated and self._shrinkage.min() > 1 - _ROUNDING
 
     def on_rows(self, rows: Rows) -> Self:
         """Return the same question of other rows. No count may be known row by row."""

@@ -15,12 +15,14 @@ from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn.counts.joint.event_chances import (
     MOST_INTEGRALS,
     event_chances,
+    event_jet,
     integrates,
     moments_given,
 )
 from sgdyn.counts.joint.events import Event, Joined, counts_in
 from sgdyn.counts.joint.law import JointLaw
 from sgdyn.counts.numerics.batches import in_batches
+from sgdyn.counts.numerics.jets import Jet, quotient
 
 GRIDS = ("prob", "joint", "total")
 MOST_CELLS = 50_000_000  # 400 MB of probabilities
@@ -45,7 +47,10 @@ class Question:
     _ends: dict[int, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.columns = pd.Index([self.names[k] for k in self.unknown])  # the answer's labels
+        # The answer's labels
+        self.columns = pd.Index(
+            self.event[:1] if self.event else [self.names[k] for k in self.unknown]
+        )
 
     @property
     def involved(self) -> list[int]:
@@ -68,8 +73,34 @@ class Question:
         """Return the predictions as (rows, columns), and label the `columns`."""
         if self.which in ("mean", "var"):
             return np.column_stack([self._moment(law, position) for position in self.unknown])
-        values, self.columns = getattr(self, f"_{self.which}")(law)
+        answers = {
+            "cov": self._cov,
+            "correlation": self._correlation,
+            "event": self._event,
+            "prob": self._prob,
+            "joint": self._joint,
+            "total": self._total,
+        }
+        values, self.columns = answers[self.which](law)
         return values
+
+    def jet(self, law: JointLaw) -> Jet:
+        """Return an event's chance, or one count's moment given an event, with its derivatives.
+
+        They are in the predictors of the counts `involved`, and then in those counts' `omega`.
+        """
+        if not self.event:
+            return self._moment_given_event(law, *self.unknown)
+
+        def chance(event: Event) -> Jet:
+            with Progress(len(law), "Probabilities", None) as progress:
+                return event_jet(law, event, self.involved, progress)
+
+        if not self.condition:
+            return chance(self.event[1])
+        given = chance(self.condition[1])
+        self._require_possible(given.value > 0, slice(None))
+        return quotient(chance(Joined((self.event[1], self.condition[1]), every=True)), given)
 
     def _cov(self, law: JointLaw) -> tuple[Floats, pd.Index]:
         labels = pd.MultiIndex.from_product([self.names] * 2)
@@ -82,13 +113,13 @@ class Question:
 
     def _event(self, law: JointLaw) -> tuple[Floats, pd.Index]:
         assert self.event
-        (text, event), condition = self.event, self._log_condition(law, slice(None))
+        event, condition = self.event[1], self._log_condition(law, slice(None))
         if self.condition:
             chances = _chances_of(law, Joined((event, self.condition[1]), every=True), {})
             chances = np.minimum(chances / np.exp(condition), 1)
         else:
             chances = _chances_of(law, event, self.known)
-        return chances[:, None], pd.Index([text])
+        return chances[:, None], self.columns
 
     def _values(self, law: JointLaw, position: int) -> Integers:
         """Return the values at which to predict one count, or with position -1 the total."""
@@ -148,13 +179,17 @@ class Question:
         starts = np.cumsum([0, *map(len, splits[:-1])])
         return np.add.reduceat(chances, starts, axis=1), pd.Index(totals, name="total")
 
+    def _moment_given_event(self, law: JointLaw, position: int) -> Jet:
+        assert self.condition
+        with Progress(len(law), "Moments", None) as progress:
+            mean, variance = moments_given(law, self.condition[1], position, progress)
+        self._require_possible(np.isfinite(mean.value), slice(None))
+        return mean if self.which == "mean" else variance
+
     def _moment(self, law: JointLaw, position: int) -> Floats:
         margin = law.margins[position]
         if self.condition:
-            with Progress(len(law), "Moments", None) as progress:
-                moments = moments_given(law, self.condition[1], position, progress)
-            self._require_possible(np.isfinite(moments[0]), slice(None))
-            return moments[int(self.which == "var")]
+            return self._moment_given_event(law, position).value
         if not self.known:
             return margin.mean() if self.which == "mean" else margin.variance()
         self._log_condition(law, slice(None))  # refuses given counts that cannot occur

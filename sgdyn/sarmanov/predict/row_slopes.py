@@ -37,17 +37,16 @@ def row_slopes(
 
 
 def row_jet(predictor: Predictor, params: Floats, errors: Floats, bent: Collection[int]) -> Jet:
-    """Return a prediction of one number a row as a jet in all the predictors.
+    """Return a prediction of one number a row as a jet in its `places`, as `Predictor.jet` does."""
+    if predictor.has_jets:
+        return predictor.jet(params, bent)
+    here, places = predictor(params)[:, 0], predictor.places
+    jet, bends = Jet.constant(here, len(places)), {}
+    steps = {places.index(place): step for place, step in _steps(predictor, params, errors).items()}
 
-    Only the Hessian's rows and columns in `bent` are filled in.
-    """
-    here = predictor(params)[:, 0]
-    jet = Jet.constant(here, len(all_predictors(predictor.spec)))
-    steps, bends = _steps(predictor, params, errors), {}
-
-    def slope_and_bend(*places: int) -> tuple[Floats, Floats]:
+    def slope_and_bend(*moved: int) -> tuple[Floats, Floats]:
         above, below = (
-            predictor(params, {k: sign * steps[k] for k in places})[:, 0] for sign in (1, -1)
+            predictor(params, {places[k]: sign * steps[k] for k in moved})[:, 0] for sign in (1, -1)
         )
         return (above - below) / 2, above + below - 2 * here
 

@@ -37,7 +37,7 @@ class Target:
     designs: list[int]  # those whose regressors can move it
     # Takes the parameters, the rows, and the predictors whose curvatures are needed.
     jet: Callable[[Floats, Rows, Collection[int]], Jet]
-    is_costly: bool  # whether the derivatives are numerical
+    is_costly: bool  # whether it needs the joint law
 
 
 def find_targets(
@@ -67,15 +67,15 @@ def find_targets(
     every = all_predictors(spec)
     for name, counts in subjects.items():
         of_target = ask(predictor.rows, only=counts)
-        moving = [every[place].design for place in of_target.places]
-        designs = list(dict.fromkeys(design for design in moving if design is not None))
+        own = [every[place] for place in of_target.places]
+        designs = list(dict.fromkeys(each.design for each in own if each.design is not None))
         title = _TITLES[which].format(name) + (f", given {given}" if given else "")
-        jet = partial(_numerical_jet, of_target, errors)
-        targets.append(Target(name, title, every, designs, jet, True))
+        jet = partial(_joint_jet, of_target, errors)
+        targets.append(Target(name, title, own, designs, jet, True))
     return targets
 
 
-def _numerical_jet(
+def _joint_jet(
     predictor: Predictor, errors: Floats, params: Floats, rows: Rows, bent: Collection[int]
 ) -> Jet:
     return row_jet(predictor.on_rows(rows), params, errors, bent)

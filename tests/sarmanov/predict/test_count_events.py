@@ -10,7 +10,7 @@ from statsmodels.discrete.truncated_model import HurdleCountModel
 from statsmodels.tools.numdiff import approx_fprime
 
 from sgdyn import SarmanovCount
-from sgdyn.counts.numerics.sums import range_sums
+from sgdyn.counts.numerics.sums import range_weights
 
 GRID = np.arange(45)
 EVENTS = {
@@ -168,15 +168,15 @@ def test_the_difference_of_poisson_counts_is_skellam(data, mean):
 
 
 def test_long_sums_take_few_terms_and_find_a_jump():
-    law, sizes = stats.nbinom(0.5, 1e-5), []
+    law, asked = stats.nbinom(0.5, 1e-5), []
 
     def terms(rows, values):
-        sizes.append(len(values))
-        return np.array([law.pmf(values), law.pmf(values) * (values > 12_345)])
+        asked.append(np.array([law.pmf(values), law.pmf(values) * (values > 12_345)]))
+        return asked[-1]
 
-    found = range_sums(terms, np.zeros(1), law.isf([1e-14]), np.array([8 * law.std()]))
-    assert_allclose(found[:, 0], [1, law.sf(12_345)], rtol=1e-10)
-    assert sum(sizes) < 2000
+    weights = range_weights(terms, np.zeros(1), law.isf([1e-14]), np.array([8 * law.std()]))
+    assert_allclose(np.hstack(asked) @ weights, [1, law.sf(12_345)], rtol=1e-10)
+    assert len(weights) < 2000
 
 
 @pytest.mark.parametrize("hurdle", [False, True])
