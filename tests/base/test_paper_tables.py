@@ -203,6 +203,7 @@ def test_absorbed_effects_and_a_varying_dependence():
     rows = rows_of(sgdyn.table([counts("year92 | state", "auto"), counts("year92 + C(state)")]))
     assert rows["state effects"] == ["Yes"] * 4
     assert rows["Constant"][:2] == ["", ""]
+    assert rows_of(sgdyn.table(counts("year92 | state", "auto"), "margeff"))["year92"][0]
     varying = counts("year92", "auto", dependence_formula="year92")
     slope = rows_of(sgdyn.table(varying))["atanh omega: year92"][0]
     assert slope.startswith(f"{varying.params.iloc[-1]:.3f}")

@@ -44,17 +44,17 @@ def describe_limits(spec: CountSpec, data: CountData, fit: Estimate) -> tuple[li
             directions, involved = _in_user_terms(spec, data, position, found)
             places = spec.parameters.counts[position].start + np.flatnonzero(involved)
             limits.append(Limit(position, found.role, n_low, n_high, places.tolist()))
-            drift[places] += _blend(directions[involved])
+            drift[places] += blend(directions[involved])
     if fit.unbounded is not None and len(fit.unbounded):
         pairs, design = spec.parameters.dependence, data.rows.design(spec.layout.dependence_design)
         directions = data.coordinates.natural_jacobian(fit.solution.x)[pairs] @ fit.unbounded.T
         sizes = np.tile(np.abs(design).max(axis=0), len(spec.pairs))
         reach = np.abs(directions).max(axis=1) * sizes
-        drift[pairs] = np.where(reach > _INVOLVED * reach.max(), _blend(directions), 0)
+        drift[pairs] = np.where(reach > _INVOLVED * reach.max(), blend(directions), 0)
     return limits, drift
 
 
-def _blend(directions: Floats) -> Floats:
+def blend(directions: Floats) -> Floats:
     """Average some columns in unequal shares, so that no two cancel in any coefficient."""
     shares = np.sqrt(np.arange(1, directions.shape[1] + 1) + 0.5)
     return directions @ shares / shares.sum()

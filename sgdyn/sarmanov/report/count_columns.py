@@ -62,8 +62,8 @@ def count_columns(
         if found.count_loglikes is not None and len(spec.count_names) > 1:
             facts["Log-likelihood"] = float(found.count_loglikes[position])
         if spec.layout.absorbed:
-            effects = spec.layout.absorbed.counts[position]
-            facts["Observations left out"] = int(effects.n_empty_rows + effects.n_separated)
+            of_count = spec.layout.absorbed.counts[position]
+            facts["Observations left out"] = int(of_count.n_empty_rows + of_count.n_separated)
         # Beside absorbed effects the constant only centres them.
         slopes = frame[is_slope].drop(index=["Intercept"] if absorbed else [], errors="ignore")
         of_counts.append(Column(name, slopes, without_test(frame[~is_slope]), facts, absorbed))
