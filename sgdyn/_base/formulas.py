@@ -81,7 +81,7 @@ def complete_rows(formula: str, data: pd.DataFrame) -> Flags:
     """Flag the rows that have every column that a formula reads."""
     complete = np.ones(len(data), bool)
     for name in columns_used(formula, data):
-        complete &= pd.notna(tidy(data[name]).array)
+        complete &= pd.notna(tidy(data[name]).values)
     return complete
 
 

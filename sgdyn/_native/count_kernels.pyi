@@ -1,3 +1,6 @@
+import numpy as np
+from numpy.typing import NDArray
+
 from sgdyn._base.types import Flags, Floats
 
 EFRON: int
@@ -13,6 +16,7 @@ def series_cumulants(
     points: Floats, theta: Floats, form: int, n_outputs: int, by_mean: bool = False
 ) -> Floats: ...
 def chain_jets(outer: Floats, inner: list[Floats]) -> Floats: ...
+def inflate_jets(log_mass: Floats, log_odds: Floats, holds_zero: NDArray[np.uint8]) -> Floats: ...
 def invert_mean(index: Floats, mean: Floats) -> Floats: ...
 def tail_ratios(
     counts: Floats,

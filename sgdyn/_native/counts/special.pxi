@@ -66,6 +66,21 @@ cdef inline Curve log1p_ratio(double x, double one_plus_x) noexcept nogil:
     )
 
 
+cdef struct LogSum:  # of two terms that are given by their logarithms
+    double larger  # logarithm
+    double excess  # of the sum's logarithm over that
+    double first_share
+    double second_share
+
+
+cdef inline LogSum add_logs(double first, double second) noexcept nogil:
+    """Either term, or both, may be zero."""
+    cdef double larger = max(first, second), finite = max(larger, -1e300)
+    cdef double a = vexp(first - finite), b = vexp(second - finite)
+    cdef double odds = a * b, share = 1.0 / (1.0 + odds)  # one of the two is 1
+    return LogSum(larger, odds * log1p_ratio(odds, 1.0 + odds).value, a * share, b * share)
+
+
 cdef inline Curve stirling_error(double t) noexcept nogil:
     """The error of Stirling's formula for log(x!), in t = 1 / x, for x >= STIRLING_FROM."""
     cdef double value = 0.0, slope = 0.0, curvature = 0.0, z = t * t

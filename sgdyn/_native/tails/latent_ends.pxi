@@ -34,16 +34,12 @@ cdef void find_quantiles(int n, Input log_chances, Quantiles* found) noexcept no
 
 cdef void place_ends(Ends* ends, Input mass, Input beyond) noexcept nogil:
     cdef double[ROWS] through
-    cdef double larger, finite, a, b, odds
+    cdef LogSum total
     cdef int i
     for i in range(ends.n):
-        larger = max(mass[i], beyond[i])
-        finite = max(larger, -1e300)
-        a, b = vexp(beyond[i] - finite), vexp(mass[i] - finite)
-        odds = a * b  # one of the two is 1
-        through[i] = larger + odds * log1p_ratio(odds, 1.0 + odds).value
-        finite = 1.0 / (1.0 + odds)
-        ends.beyond_share[i], ends.mass_share[i] = a * finite, b * finite
+        total = add_logs(beyond[i], mass[i])
+        through[i] = total.larger + total.excess
+        ends.beyond_share[i], ends.mass_share[i] = total.first_share, total.second_share
     find_quantiles(ends.n, beyond, &ends.far)
     find_quantiles(ends.n, through, &ends.near)
 

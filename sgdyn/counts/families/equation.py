@@ -122,7 +122,7 @@ class Equation:
         family, offset, exposure = self.family, given.get("offset"), given.get("exposure")
         solved = self.by_mean and not family.mu_is_mean
         if exposure is not None and (solved or family.exposure_scales_mu):
-            offset, exposure = np.log(exposure) + (0 if offset is None else offset), None
+            offset, exposure = log_shift(given), None
         if offset is not None and not scaled:
             linear, offset = linear + offset, None
         build: Callable[..., Distribution] = partial(ByMean, family) if solved else family
@@ -157,6 +157,11 @@ class Equation:
         if not self.family.bends_to_geometric:
             return capped
         return -_smooth_minimum(-capped, log_size - np.log(self.family.dispersion_limits(1)[0]))
+
+
+def log_shift(regressors: Regressors) -> Floats:
+    """Return what the offset and the exposure add to the log mean."""
+    return regressors.get("offset", 0.0) + np.log(regressors.get("exposure", 1.0))
 
 
 def _smooth_minimum(first: Jet, second: Jet) -> Jet:

@@ -135,6 +135,7 @@ class IncompleteLikelihood:
         return self.parts[0].likelihood if complete else self.model.blank
 
     def __getattr__(self, name: str) -> Any:
+        """Lend `Newton` the parts of a `CountLikelihood` that missing counts do not change."""
         if name in ("sample", "parameters", "pairs", "constraints", "restrictions"):
             return getattr(self._whole, name)
         raise AttributeError(name)

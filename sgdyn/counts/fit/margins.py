@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdyn._base.types import Floats
-from sgdyn.counts.families.equation import Equation
+from sgdyn.counts.families.equation import Equation, log_shift
 from sgdyn.counts.families.poisson import Poisson
 from sgdyn.counts.families.wrappers import Inflated
 from sgdyn.counts.fit.sqp import Newton, Solution
@@ -176,7 +176,8 @@ def _with_dispersion(likelihood: CountLikelihood, coefficients: Floats) -> Float
     sample, equation = likelihood.sample, likelihood.equation
     if not equation.family.dispersion_names:
         return coefficients
-    log_means = coefficients @ sample.regressors[0]["mean"] + _shift(likelihood)
+    (regressors,) = sample.regressors
+    log_means = coefficients @ regressors["mean"] + log_shift(regressors)
     means = np.exp(np.maximum(log_means, -30))
     guess = equation.family.start_dispersion(sample.counts[0], means, sample.weights)
     dispersion = np.clip(guess, *dispersion_limits(likelihood))
@@ -190,16 +191,11 @@ def is_plausible(point: Point, likelihood: CountLikelihood) -> bool:
     return point.is_finite and point.loglike > -_WILD_LOSS * size
 
 
-def _shift(likelihood: CountLikelihood) -> Floats:
-    """Return what the offset and the exposure add to the log mean."""
-    (regressors,) = likelihood.sample.regressors
-    return regressors.get("offset", 0.0) + np.log(regressors.get("exposure", 1.0))
-
-
 def start_poisson(likelihood: CountLikelihood, refine: bool) -> Floats:
     """Return rough coefficients of a Poisson regression."""
     (counts,), weights = likelihood.sample.counts, likelihood.sample.weights
-    design, shift = likelihood.sample.regressors[0]["mean"], _shift(likelihood)
+    (regressors,) = likelihood.sample.regressors
+    design, shift = regressors["mean"], log_shift(regressors)
     # One step of reweighted least squares, from means between each count and the average.
     sizes = np.exp(shift - np.max(shift)) * np.ones(len(counts))
     means = (counts + sizes * (weights @ counts) / (weights @ sizes)) / 2 + 1e-10

@@ -189,7 +189,7 @@ def _with_dependence_apart(layout: DataLayout) -> DataLayout:
 def check_rows(layout: DataLayout, rows: Rows, equations: Sequence[Equation]) -> None:
     """Refuse values that are not counts, and designs that cannot identify their coefficients."""
     counts = rows.counts
-    labels = pd.DataFrame(counts, rows.labels, layout.count_names, copy=False)
+    labels = pd.DataFrame(counts, rows.labels, pd.Index(layout.count_names, object), copy=False)
     require_counts(counts, labels)
     if any(positive := [equation.truncated and not equation.inflated for equation in equations]):
         problem = "a zero-truncated count starts at 1. Drop such rows, or leave zero_truncated off."
