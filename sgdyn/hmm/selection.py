@@ -20,6 +20,7 @@ from sgdyn._base.randomness import as_generator
 from sgdyn._base.summary import PrintsSummary, Summary
 from sgdyn._base.tables import Sentences, Table
 from sgdyn._base.types import Floats, Integers, Seed
+from sgdyn._base.wording import counted
 from sgdyn._native import hmm_kernels
 from sgdyn.hmm.analysis.residuals import first_autocorrelation
 from sgdyn.hmm.bayes.prior import GroupPrior
@@ -97,7 +98,7 @@ class GroupSelection(PrintsSummary):
         """Say what to use, a sentence to a line."""
         evidence, sizes = self.test.evidence, self.table.llf.dropna().index.unique("k_groups")
         if _lacks_numbers(self.results):
-            groups = f"{self.recommended} group{'s' * (self.recommended > 1)}"
+            groups = counted(self.recommended, "group")
             return [f"Recommended: {groups}, by BIC.", "Categories alone have no test for groups."]
         if self.recommended > 1:
             lines = [f"Recommended: {self.recommended} groups, which are distinct ({evidence})."]

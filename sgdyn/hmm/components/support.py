@@ -17,7 +17,7 @@ EMISSIONS: dict[str, type[Emission]] = {"normal": Normal, "t": Student, "counts"
 CONTINUOUS = tuple(name for name in EMISSIONS if name != "counts")
 
 
-class Support(NamedTuple):
+class WorksWith(NamedTuple):
     """The emissions and the dynamics that an option works with."""
 
     emissions: tuple[str, ...] = tuple(EMISSIONS)
@@ -25,19 +25,19 @@ class Support(NamedTuple):
 
 
 SUPPORT = {
-    "covariance": Support(CONTINUOUS),
-    "kernel": Support(("counts",)),
-    "time_effects": Support(CONTINUOUS),
-    "controls_formula": Support(CONTINUOUS),
-    "switching_formula": Support(CONTINUOUS),
-    "C(x)": Support(CONTINUOUS),
-    "transition_formula": Support(dynamics=("markov",)),
-    "exit": Support(),
-    "allowed_moves": Support(dynamics=("markov", "static", "by_period")),
-    "initial_formula": Support(dynamics=("markov", "static", "by_period")),
-    "initial='entrants'": Support(dynamics=("markov", "static", "by_period")),
-    "initial='stationary'": Support(dynamics=("markov", "static", "independent")),
-    "fit_gibbs": Support(CONTINUOUS),
+    "covariance": WorksWith(CONTINUOUS),
+    "kernel": WorksWith(("counts",)),
+    "time_effects": WorksWith(CONTINUOUS),
+    "controls_formula": WorksWith(CONTINUOUS),
+    "switching_formula": WorksWith(CONTINUOUS),
+    "C(x)": WorksWith(CONTINUOUS),
+    "transition_formula": WorksWith(dynamics=("markov",)),
+    "exit": WorksWith(),
+    "allowed_moves": WorksWith(dynamics=("markov", "static", "by_period")),
+    "initial_formula": WorksWith(dynamics=("markov", "static", "by_period")),
+    "initial='entrants'": WorksWith(dynamics=("markov", "static", "by_period")),
+    "initial='stationary'": WorksWith(dynamics=("markov", "static", "independent")),
+    "fit_gibbs": WorksWith(CONTINUOUS),
 }
 _SPELLINGS = {"C(x)": "C(x) among the variables (or categorical)"} | {
     role.formula_option: f"{role.formula_option} (or {role.array_option})"

@@ -39,7 +39,7 @@ _MOST_FIRMS = 100
 _EDGE = 0.15
 
 
-class Findings(NamedTuple):
+class Clarity(NamedTuple):
     """What the best groups show in each of some populations."""
 
     evidence: Floats
@@ -53,14 +53,14 @@ def flat_pvalue(data: Histories, fit: Fit) -> float:
     if n <= p + k or np.bincount(groups, minlength=k).min() == 0:
         return 1.0
     groups = _regroup(positions, groups, k)[0]
-    found = _findings(positions[None], groups[None], k)
-    flat = _chance_findings(min(n, _MOST_FIRMS), p, k, p)
+    found = _clarity(positions[None], groups[None], k)
+    flat = _chance_clarity(min(n, _MOST_FIRMS), p, k, p)
     if p < k:
         return _tail_share(flat.evidence, found.evidence[0])
     # A search is luckier the more directions are flat, and the firms' kurtosis across the groups
     # shows whether those directions are. Evidence is credited with the luck that it cannot owe to
     # them, and must then stand against both kinds of population.
-    rounded = _chance_findings(min(n, _MOST_FIRMS), p, k, k - 1)
+    rounded = _chance_clarity(min(n, _MOST_FIRMS), p, k, k - 1)
     luck = max(flat.evidence.mean() - rounded.evidence.mean(), 0)
     span = flat.kurtosis.mean(), rounded.kurtosis.mean()
     ours, *by_chance = (
@@ -146,13 +146,13 @@ def _regroup(positions: Floats, groups: Integers, k: int) -> tuple[Integers, Flo
     return groups, points
 
 
-def _findings(positions: Floats, groups: Integers, k: int) -> Findings:
+def _clarity(positions: Floats, groups: Integers, k: int) -> Clarity:
     """Describe the groups of each (population, firm, variable)."""
     members = np.eye(k)[groups]
     points, means = _whitened(positions, members)
     across = np.linalg.svd(means[:, 1:] - means[:, :1])[2][:, k - 1 :]
     squares = np.square((points - members @ means) @ across.swapaxes(1, 2)).sum(axis=2)
-    return Findings(_evidence(points, means, members), np.square(squares).mean(axis=1))
+    return Clarity(_evidence(points, means, members), np.square(squares).mean(axis=1))
 
 
 def _evidence(positions: Floats, means: Floats, members: Floats) -> Floats:
@@ -187,7 +187,7 @@ def _evidence(positions: Floats, means: Floats, members: Floats) -> Floats:
 
 
 @lru_cache(maxsize=256)
-def _chance_findings(n: int, p: int, k: int, n_flat: int) -> Findings:
+def _chance_clarity(n: int, p: int, k: int, n_flat: int) -> Clarity:
     """Search `n` firms for `k` groups, with `n_flat` variables uniform and others normal."""
     rng = np.random.default_rng(0)
     shape = _POPULATIONS, 1, n, p
@@ -198,4 +198,4 @@ def _chance_findings(n: int, p: int, k: int, n_flat: int) -> Findings:
     # Wilks' criterion: in within-group units, the best groups leave the whole most spread out.
     centred = points - points.mean(axis=-2, keepdims=True)
     best = np.linalg.slogdet(centred.swapaxes(-1, -2) @ centred)[1].argmax(axis=1)
-    return _findings(positions[:, 0], groups[np.arange(_POPULATIONS), best], k)
+    return _clarity(positions[:, 0], groups[np.arange(_POPULATIONS), best], k)

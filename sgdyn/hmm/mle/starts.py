@@ -44,7 +44,7 @@ class Parent(NamedTuple):
     fits: np.ndarray
 
 
-def match_groups(one: Parent, other: Parent) -> tuple[Integers, float]:
+def match_parents(one: Parent, other: Parent) -> tuple[Integers, float]:
     """Return the other's group that matches each of one's, and the share of rows that differ.
 
     That share is averaged over the groups, so that a small group counts as much as a large one.
@@ -55,9 +55,9 @@ def match_groups(one: Parent, other: Parent) -> tuple[Integers, float]:
 
 
 def differ(one: Parent, other: Parent, share: float) -> bool:
-    """Tell whether at least some share of the rows differ, by `match_groups`."""
+    """Tell whether at least some share of the rows differ, by `match_parents`."""
     most_alike = hmm_kernels.overlaps(one.groups, other.groups, len(one.fits))[1]
-    return 1 - most_alike >= share or match_groups(one, other)[1] >= share
+    return 1 - most_alike >= share or match_parents(one, other)[1] >= share
 
 
 class Starts:
@@ -260,7 +260,7 @@ class Starts:
         match rng.integers(3):
             case 0:  # One of each matching pair
                 swapped = rng.permutation(k) < rng.integers(1, k)
-                kept = np.where(swapped, k + match_groups(parent, other)[0], np.arange(k))
+                kept = np.where(swapped, k + match_parents(parent, other)[0], np.arange(k))
             case 1:  # One of the other's, in place of whichever it leaves least needed
                 fits[k] = other.fits[rng.integers(k)]
                 kept = _worthiest(fits[: k + 1], k, rng, keep_last=True)
