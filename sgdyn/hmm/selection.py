@@ -15,7 +15,6 @@ import pandas as pd
 
 from sgdyn._base.checks import require_integer
 from sgdyn._base.parallel import Progress, run_tasks
-from sgdyn._base.plots import figure
 from sgdyn._base.randomness import as_generator
 from sgdyn._base.summary import PrintsSummary, Summary
 from sgdyn._base.tables import Sentences, Table
@@ -31,19 +30,11 @@ from sgdyn.hmm.ml_results import MLResults
 from sgdyn.hmm.mle.folds import held_out
 from sgdyn.hmm.mle.ml_record import CollapseError, MLRecord, find_maxima
 from sgdyn.hmm.model import StrategicGroupHMM
+from sgdyn.hmm.report.criteria import CRITERIA, plot_criteria, spell
 from sgdyn.hmm.report.group_summary import NOTABLE_AUTOCORRELATION
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-# Each criterion's label, and the sign that makes it better when larger
-_CRITERIA = {
-    "aic": ("AIC", -1),
-    "bic": ("BIC", -1),
-    "icl": ("ICL", -1),
-    "heldout": ("held-out", 1),
-    "log_marginal": ("log marg.", 1),
-}
 
 
 @dataclass(frozen=True, repr=False)
@@ -125,7 +116,7 @@ class GroupSelection(PrintsSummary):
         table = self.table.dropna(axis=1, how="all")
         return {
             name: (table[name] * sign).idxmax()
-            for name, (_, sign) in _CRITERIA.items()
+            for name, (_, sign) in CRITERIA.items()
             if name in table
         }
 
@@ -135,9 +126,9 @@ class GroupSelection(PrintsSummary):
         criteria = Table(
             table[["n_params", "llf", *best]],
             name="criteria",
-            headers={"n_params": "par.", "llf": "log-lik."} | {x: _CRITERIA[x][0] for x in best},
+            headers={"n_params": "par.", "llf": "log-lik."} | {x: CRITERIA[x][0] for x in best},
             formats=dict.fromkeys(["llf", *best], ".1f"),
-            labels=[_spell(label) + " <" * chosen for label, chosen in table.recommended.items()],
+            labels=[spell(label) + " <" * chosen for label, chosen in table.recommended.items()],
             corner="groups",
             marks={(label, name): "*" for name, label in best.items()},
         )
@@ -146,7 +137,7 @@ class GroupSelection(PrintsSummary):
         notes = [f"{key}* the best by that criterion.", *self.notes]
         sizes = index.get_level_values("k_groups")
         at_edge = [
-            _CRITERIA[name][0] for name in best if sizes[index.get_loc(best[name])] == sizes.max()
+            CRITERIA[name][0] for name in best if sizes[index.get_loc(best[name])] == sizes.max()
         ]
         if at_edge and sizes.nunique() > 1:
             notes.append(f"By {', '.join(at_edge)} the best number of groups is the largest tried.")
@@ -177,7 +168,7 @@ class GroupSelection(PrintsSummary):
             "errors",
             headers=labels,
             formats=dict.fromkeys(labels, ".2f"),
-            labels=list(map(_spell, errors.index)),
+            labels=list(map(spell, errors.index)),
             corner="groups",
         )
         return [table] if errors.size else []
@@ -195,28 +186,8 @@ class GroupSelection(PrintsSummary):
         -------
         Figure
         """
-        table, best = self.table, self.best
-        fig = figure(fig, (max(2.3 * len(best), 6), 3.5))
-        fig.suptitle("\n".join(self._advice), fontsize=10)
-        rivals = [name for name in table.index.names if name != "k_groups"]
-        keys = rivals[0] if len(rivals) == 1 else rivals
-        lines = list(table.groupby(keys, sort=False)) if rivals else [("", table)]
-        for name, ax in zip(best, fig.subplots(1, len(best), squeeze=False)[0], strict=True):
-            for _, line in lines:
-                ax.plot(line.index.get_level_values("k_groups"), line[name], marker="o", ms=4)
-            chosen = best[name][0] if rivals else best[name]
-            ax.plot(chosen, table.loc[best[name], name], "o", ms=11, mfc="none", color="black")
-            ax.axvline(self.recommended, color="0.4", linestyle="--", linewidth=1, zorder=0)
-            label, sign = _CRITERIA[name]
-            ax.set_title(f"{label} ({'higher' if sign > 0 else 'lower'} is better)", fontsize=9)
-            ax.set(xlabel="groups", xticks=[*{*table.index.unique("k_groups"), self.recommended}])
-            ax.tick_params(labelsize=8)
-            ax.spines[["top", "right"]].set_visible(False)
-        if rivals:
-            labels = [_spell(label) for label, _ in lines]
-            handles = ax.lines[: len(lines)]
-            fig.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
-        return fig
+        advice = "\n".join(self._advice)
+        return plot_criteria(self.table, self.best, self.recommended, advice, fig)
 
 
 def _lacks_numbers(results: dict[Any, MLResults]) -> bool:
@@ -227,10 +198,6 @@ def _recommend(test: GroupTest, results: dict[Any, MLResults]) -> int:
     if _lacks_numbers(results):
         return min(results.values(), key=lambda result: result.bic).model.k_groups
     return test.n_distinct
-
-
-def _spell(label: Any) -> str:
-    return " ".join(map(str, label)) if isinstance(label, tuple) else str(label)
 
 
 def select_groups(
@@ -298,19 +265,19 @@ def select_groups(
                 record, maxima = find_maxima(rival.spec, rival.observed, fit_rng, n_jobs, False)
             except CollapseError as error:
                 rows[label] = {"n_params": rival.nparams}
-                notes.append(f"{_spell(label)}: {error}")
+                notes.append(f"{spell(label)}: {error}")
                 progress.advance(1 + folds)
                 continue
             result = MLResults(rival, record)
             fits[label], rows[label] = _Fit(result, maxima, seed.spawn(folds)), _row(result, record)
             if not result.converged:
-                notes.append(f"{_spell(label)}: the fit has not converged.")
+                notes.append(f"{spell(label)}: the fit has not converged.")
             if marginal_likelihood:
                 draws = rival.fit_gibbs(prior=prior, rng=seed, n_jobs=n_jobs, disp=False)
                 evidence = draws.log_marginal_likelihood(rng=seed, n_jobs=n_jobs, disp=False)
                 rows[label] |= {"log_marginal": evidence.value, "log_marginal_se": evidence.std_err}
                 if not draws.converged:
-                    notes.append(f"{_spell(label)}: the chains behind log marg. have not mixed.")
+                    notes.append(f"{spell(label)}: the chains behind log marg. have not mixed.")
             progress.advance()
         if not fits:
             raise CollapseError(" ".join(notes))

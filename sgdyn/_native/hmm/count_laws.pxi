@@ -18,17 +18,27 @@ cdef enum CountKernel:
     INDEPENDENT
     LAPLACE
     RANK
+    WAITING_TIME
     GAUSSIAN_COPULA
 
 COUNT_FAMILIES = (
     "poisson", "negbin", "negbin1", "double_poisson", "com_poisson", "double_poisson_stirling",
     "gamma_count",
 )
-COUNT_KERNELS = "independent", "laplace", "rank", "gaussian_copula"
+COUNT_KERNELS = "independent", "laplace", "rank", "waiting_time", "gaussian_copula"
 
 # A sum ends at a falling weight this far below the largest in logs, where it is lost in rounding.
 cdef double LOG_NEGLIGIBLE = -37
 cdef double TINY = 1e-300
+
+# The gamma count's arrivals n to n + LANES. An arrival's chance of coming in time is exp(log_scale)
+# times `chance`, plus 1 if it is likely; so both tails keep their digits. `waiting` is the
+# waiting-time kernel's H (see counts/joint/waiting_time.py), on the same scale.
+cdef struct Arrivals:
+    double log_scale[LANES + 1]
+    double chance[LANES + 1]
+    double waiting[LANES + 1]
+    double likely[LANES + 1]
 
 
 cdef class CountLaws:
@@ -44,6 +54,8 @@ cdef class CountLaws:
     cdef double* mass
     cdef double* below  # the chance of a smaller count
     cdef double* above  # that of this count or a larger one
+    cdef double* waiting_psi
+    cdef Arrivals arrivals
     cdef double* roots  # of 0, 1, 2 and so on, each followed by its reciprocal
 
     def __init__(self, family, kernel, tables, counts, first_slots, most_terms):
@@ -51,6 +63,7 @@ cdef class CountLaws:
         self.tables, self.counts, self.first_slots, self.memory = tables, counts, first_slots, []
         self.logs = allocate(self.memory, tables.shape[1])
         self.mass = allocate(self.memory, tables.shape[1])
+        self.waiting_psi = allocate(self.memory, tables.shape[1])
         self.below = allocate(self.memory, tables.shape[1] + 1)
         self.above = allocate(self.memory, tables.shape[1] + 1)
         self.roots = allocate(self.memory, 2 * most_terms + 2)
@@ -86,11 +99,32 @@ cdef class CountLaws:
             for i in range(LANES):
                 logs[i] = slope * counts[i] - gammaln(dispersion * counts[i] + 1)
         elif self.family == GAMMA_COUNT:
-            weigh_arrivals(first, dispersion, log(dispersion) + index / dispersion, logs)
+            self.weigh_arrivals(first, dispersion, log(dispersion) + index / dispersion)
         else:
             alpha = dispersion if self.family == COM_POISSON else 1
             for i in range(LANES):
                 logs[i] = index * counts[i] - alpha * factorials[i]
+
+    cdef void weigh_arrivals(self, Py_ssize_t first, double shape, double log_time) noexcept nogil:
+        """Write the gamma count's next LANES log probabilities, and any waiting-time psi."""
+        cdef Py_ssize_t i
+        cdef Arrivals* arrivals = &self.arrivals
+        cdef Output logs = self.logs + first
+        cdef Output psi = self.waiting_psi + first
+        cdef double ratio, mass
+        advance_arrivals(arrivals, first, shape, log_time, self.kernel == WAITING_TIME)
+        for i in range(LANES):
+            ratio = exp_in_range(max(arrivals.log_scale[i + 1] - arrivals.log_scale[i], -700))
+            mass = arrivals.chance[i] - ratio * arrivals.chance[i + 1]
+            mass = max(mass + (arrivals.likely[i] - arrivals.likely[i + 1]), TINY)
+            logs[i] = arrivals.log_scale[i] + vlog(mass)
+            psi[i] = (arrivals.waiting[i] - ratio * arrivals.waiting[i + 1]) / mass
+
+    cdef inline bint is_spent(self, Py_ssize_t n, double largest) noexcept nogil:
+        """Tell whether n counts reach past the law's tail, and past any peak of its psi."""
+        cdef bint falls = self.logs[n - 1] <= self.logs[n - 2]
+        falls &= self.waiting_psi[n - 1] <= self.waiting_psi[n - 2]
+        return falls and self.logs[n - 1] < largest + LOG_NEGLIGIBLE
 
     cdef Py_ssize_t normalize(
         self, Py_ssize_t last, double index, double dispersion
@@ -100,9 +134,7 @@ cdef class CountLaws:
         cdef double largest = -INFINITY, total = 0, first = 0, second = 0
         cdef double* logs = self.logs
         cdef double* mass = self.mass
-        while n <= last + 1 or not (
-            self.logs[n - 1] <= self.logs[n - 2] and self.logs[n - 1] < largest + LOG_NEGLIGIBLE
-        ):
+        while n <= last + 1 or not self.is_spent(n, largest):
             if n + LANES > self.tables.shape[1]:
                 return 0
             self.weigh(n, index, dispersion)
@@ -130,12 +162,15 @@ cdef class CountLaws:
         cdef Py_ssize_t slot, y, ends = self.first_slots[j + 1] - 2, width = 1 + n_terms
         cdef Py_ssize_t last = self.counts[ends - 1] if ends > self.first_slots[j] else 0
         cdef Py_ssize_t n = self.normalize(last, index, dispersion)
-        cdef double transform = 0
+        cdef double transform = 0, peak = 0
         if not n:
             return False
         if self.kernel == LAPLACE:
             for y in range(n):
                 transform += self.mass[y] * self.tables[2, y]
+        elif self.kernel == WAITING_TIME:
+            for y in range(n):
+                peak = max(peak, self.waiting_psi[y])
         elif self.kernel != INDEPENDENT:
             self.above[n] = 0
             for y in range(n):
@@ -148,27 +183,54 @@ cdef class CountLaws:
                 slots[slot * width + 1] = self.tables[2, y] - transform
             elif self.kernel == RANK:
                 slots[slot * width + 1] = self.above[y + 1] - self.below[y]
-            elif self.kernel == GAUSSIAN_COPULA:
-                self.hermite_means(y, n_terms, slots + slot * width + 1)
+            elif self.kernel == WAITING_TIME:
+                slots[slot * width + 1] = self.waiting_psi[y]
+        slot = self.first_slots[j]
+        while self.kernel == GAUSSIAN_COPULA and slot < ends:
+            self.hermite_means(slot, min(LANES, ends - slot), n_terms, slots + slot * width + 1)
+            slot += LANES
         fill(slots + ends * width, 2 * width, 0)
         if self.kernel == LAPLACE:
             slots[ends * width + 1], slots[(ends + 1) * width + 1] = 1 - transform, -transform
         elif self.kernel == RANK:
             slots[ends * width + 1], slots[(ends + 1) * width + 1] = self.above[1], -1
+        elif self.kernel == WAITING_TIME:
+            slots[ends * width + 1], slots[(ends + 1) * width + 1] = self.waiting_psi[0], peak
         return True
 
-    cdef void hermite_means(self, Py_ssize_t y, Py_ssize_t n_terms, Output means) noexcept nogil:
-        """Average each orthonormal Hermite polynomial over the normal scores that give a count."""
-        cdef Py_ssize_t t
-        cdef double low = self.score(y), high = self.score(y + 1), inverse = 1 / self.mass[y]
-        # The normal density times the present polynomial, and times the one before, at both ends
-        cdef double at_low = exp(-low * low / 2 - HALF_LOG_2PI) * (y > 0), before_low = 0
-        cdef double at_high = exp(-high * high / 2 - HALF_LOG_2PI), before_high = 0
+    cdef void hermite_means(
+        self, Py_ssize_t first, Py_ssize_t n_slots, Py_ssize_t n_terms, Output out
+    ) noexcept nogil:
+        """Average each orthonormal Hermite polynomial over the normal scores that give a count.
+
+        Up to LANES slots go side by side, with their lower scores and then their upper ones.
+        """
+        cdef Py_ssize_t i, t, y, previous = -2
         cdef const double* roots = self.roots
+        cdef double scores[2 * LANES]
+        # The normal density times the present polynomial, and times the one before
+        cdef double present[2 * LANES]
+        cdef double before[2 * LANES]
+        cdef double inverse[LANES]
+        cdef double means[LANES]
+        cdef double following
+        fill(scores, 2 * LANES, 0)
+        fill(inverse, LANES, 0)
+        for i in range(n_slots):
+            y = self.counts[first + i]
+            scores[i] = scores[LANES + i - 1] if y == previous + 1 else self.score(y)
+            scores[LANES + i], inverse[i], previous = self.score(y + 1), 1 / self.mass[y], y
+        for i in range(2 * LANES):
+            present[i], before[i] = exp_in_range(-scores[i] * scores[i] / 2 - HALF_LOG_2PI), 0
+        present[0] *= self.counts[first] > 0
         for t in range(n_terms):
-            means[t] = (at_low - at_high) * inverse * roots[3]
-            before_low, at_low = at_low, (low * at_low - roots[0] * before_low) * roots[3]
-            before_high, at_high = at_high, (high * at_high - roots[0] * before_high) * roots[3]
+            for i in range(LANES):
+                means[i] = (present[i] - present[LANES + i]) * inverse[i] * roots[3]
+            for i in range(2 * LANES):
+                following = (scores[i] * present[i] - roots[0] * before[i]) * roots[3]
+                before[i], present[i] = present[i], following
+            for i in range(n_slots):
+                out[i * (1 + n_terms) + t] = means[i]
             roots += 2
 
     cdef inline double score(self, Py_ssize_t y) noexcept nogil:
@@ -178,24 +240,53 @@ cdef class CountLaws:
         return -ndtri(max(self.above[y], TINY))
 
 
-cdef void weigh_arrivals(
-    Py_ssize_t first, double shape, double log_time, Output logs
+cdef void advance_arrivals(
+    Arrivals* arrivals, Py_ssize_t first, double shape, double log_time, bint with_waiting
 ) noexcept nogil:
-    """Write the gamma count's log probabilities of the next LANES counts."""
-    cdef Py_ssize_t i
-    cdef double order, time = exp(log_time), chance
-    # Each arrival's chance of coming in time, less 1 if that is likely, which keeps its digits
-    cdef double arrives[LANES + 1]
-    cdef bint likely[LANES + 1]
-    for i in range(LANES + 1):
-        order = shape * (first + i)
-        likely[i] = order <= time
-        if order == 0:
-            arrives[i] = 0
-        elif log_time < LOG_NEGLIGIBLE:  # the first term of the series, whose time may underflow
-            arrives[i] = exp(order * log_time - gammaln(order + 1))
-        else:
-            arrives[i] = -gammaincc(order, time) if likely[i] else gammainc(order, time)
+    """Move on to the arrivals from `first`, given those before. Arrival 0 is sure."""
+    cdef Py_ssize_t i, n_likely = 0
+    cdef double time = exp(log_time), log_share = log_time - log1p(time)
+    cdef double orders[LANES]
+    cdef double later[LANES]
+    cdef double* log_scale = arrivals.log_scale + 1
+    cdef double* chance = arrivals.chance + 1
+    cdef double* waiting = arrivals.waiting + 1
+    arrivals.log_scale[0] = arrivals.log_scale[LANES] if first else 0
+    arrivals.chance[0] = arrivals.chance[LANES] if first else 0
+    arrivals.waiting[0] = arrivals.waiting[LANES] if first else 0
+    arrivals.likely[0] = arrivals.likely[LANES] if first else 1
     for i in range(LANES):
-        chance = arrives[i] - arrives[i + 1] + (likely[i] != likely[i + 1])
-        logs[i] = vlog(max(chance, TINY))
+        orders[i] = shape * (first + i + 1)
+        arrivals.likely[i + 1] = orders[i] <= time
+        n_likely += orders[i] <= time
+    sum_gamma_series(orders, n_likely, time, chance)
+    for i in range(n_likely):
+        log_scale[i], chance[i] = 0, -gammaincc(orders[i], time)
+    for i in range(n_likely, LANES):
+        log_scale[i] = orders[i] * log_time - time - gammaln(orders[i] + 1)
+    if not with_waiting:
+        return
+    sum_gamma_series(orders, n_likely, time + 1, later)
+    for i in range(LANES):
+        waiting[i] = exp_in_range(max(orders[i] * log_share, -700))
+    for i in range(n_likely):
+        waiting[i] *= -chance[i] - gammaincc(orders[i], time + 1)
+    for i in range(n_likely, LANES):
+        waiting[i] = later[i] * exp(-1.0) - waiting[i] * chance[i]
+
+
+cdef void sum_gamma_series(Input orders, Py_ssize_t first, double x, Output out) noexcept nogil:
+    """Sum x^k / ((s + 1) ... (s + k)) for the ascending orders s from `first` on.
+
+    That is P(s, x) over x^s exp(-x) / s!, which SciPy gives only one at a time and may underflow.
+    """
+    cdef Py_ssize_t i
+    cdef double terms[LANES]
+    cdef double k = 0
+    for i in range(LANES):
+        terms[i] = out[i] = i >= first
+    while first < LANES and terms[first] > 1e-17:  # The lowest order's terms fall last.
+        k += 1
+        for i in range(LANES):
+            terms[i] *= x / (orders[i] + k)
+            out[i] += terms[i]

@@ -9,12 +9,14 @@
 #    which therefore count as rows of a tiny weight (a logarithmic barrier).
 # 3. Halve the step until it gains, shrinking the omegas wherever it ends past their bound.
 #
-# The barrier keeps a maximum about CORNER_WEIGHT below the true one, which Python then reaches.
+# The barrier keeps a maximum about `corner_weight` below the true one. A search uses a weight that
+# makes the bound easy to follow, and the final climb lowers it until it no longer matters.
 
 cdef enum:
     MAX_COUNTS = 10
     MAX_POINT = 65  # two parameters for each count, and one for each pair
     N_PROBES = 7
+    JET = 8  # a value and its five derivatives, padded to fill a vector register
     MAX_TERMS = 512
     MOST_TRIALS = 20
     FIRST_STEPS = 3  # for a new start, which begins from moments
@@ -22,7 +24,6 @@ cdef enum:
 # Mehler's series then needs 450 terms, to leave a remainder of 1e-10.
 LARGEST_SERIES_CORRELATION = 0.95
 cdef double LOG_SERIES_ERROR = -23
-cdef double CORNER_WEIGHT = 1e-3
 # Probes are this share of a parameter's natural scale apart, for derivatives with six digits.
 cdef double PROBE_SHARE = 1e-3
 # A lighter row is left out of the M-step, and a bracket counts as no less than this.
@@ -30,7 +31,7 @@ cdef double LEAST_ROW_WEIGHT = 1e-10, LEAST_BRACKET = 1e-13
 # A pair stays at 0 while its valid range is shorter than this many standard errors, as in Python.
 cdef double LEAST_REACH = 1e-3
 
-# The probes' steps in the index and the dispersion, and the derivatives that then replace them
+# The probes' steps in the index and the dispersion, and the derivatives that they give
 cdef int[N_PROBES] BY_INDEX = [0, 1, 0, -1, 1, 0, -1]
 cdef int[N_PROBES] BY_DISPERSION = [0, 0, 1, 0, 1, -1, -1]
 cdef enum:
@@ -50,24 +51,37 @@ cdef class DependentCounts(Lookup):
     cdef const double[:, ::1] limits  # of a point
     cdef const Py_ssize_t[::1] places  # of a group's values in its point
     cdef Py_ssize_t p, n, n_rows, n_slots, n_terms, plane
-    cdef double least_weight
-    cdef double* jets  # [probe or derivative][slot][log probability and terms]
-    cdef double* powers  # [pair][term]: omega^t, and its two derivatives
+    cdef double least_weight, corner_weight
+    cdef double* probes  # [probe][slot][log probability and terms]; each probe is a *plane*
+    cdef double* jets  # [slot][log probability and terms][derivative]
+    cdef double* powers  # [pair][omega^t and its two derivatives][term]
     cdef double* information
     cdef double* root
     cdef double gradient[MAX_POINT]
     cdef double spacing[MAX_POINT]  # of the probes, which is the unit of the derivatives
     cdef double tilt[MAX_COUNTS]  # how the index moves with the dispersion, to keep the mean
 
-    def __init__(self, row_of_cell, slots, n_rows, laws, limits, places, k_groups, least_weight):
+    def __init__(
+        self,
+        row_of_cell,
+        slots,
+        n_rows,
+        laws,
+        limits,
+        places,
+        k_groups,
+        least_weight,
+        corner_weight,
+    ):
         family, kernel, tables, counts, first_slots = laws
         most_terms = MAX_TERMS if kernel == "gaussian_copula" else 1
         self.laws = CountLaws(family, kernel, tables, counts, first_slots, most_terms)
         self.slots, self.n_rows, self.limits, self.places = slots, n_rows, limits, places
         self.p, self.n, self.n_slots = slots.shape[1], limits.shape[1], len(counts) + 1
-        self.least_weight = least_weight
+        self.least_weight, self.corner_weight = least_weight, corner_weight
         super().__init__(row_of_cell[:, None], n_rows, k_groups, k_groups * len(places))
-        self.jets = allocate(self.memory, N_PROBES * self.n_slots * (1 + most_terms))
+        self.probes = allocate(self.memory, N_PROBES * self.n_slots * (1 + most_terms))
+        self.jets = allocate(self.memory, JET * self.n_slots * (1 + most_terms))
         self.powers = allocate(self.memory, 3 * self.n * most_terms)
         self.information = allocate(self.memory, packed(self.n, 0))
         self.root = allocate(self.memory, packed(self.n, 0))
@@ -100,18 +114,17 @@ cdef class DependentCounts(Lookup):
             x[i] = min(max(x[i], self.limits[0, i]), self.limits[1, i])
 
     cdef bint tabulate(self, const double* x) noexcept nogil:
-        """Fill the first plane of `jets`, with as many terms as the omegas need."""
+        """Fill the first plane of `probes`, with as many terms as the omegas need."""
         cdef Py_ssize_t j
         cdef double size
         self.n_terms = self.n > 2 * self.p
         if self.laws.kernel == GAUSSIAN_COPULA:
-            # The second derivative needs two terms, even at 0.
             size = pick(abs(x[2 * self.p]) > 1e-4, abs(x[2 * self.p]), 1e-4)
-            self.n_terms = <Py_ssize_t>(LOG_SERIES_ERROR / log(size))
+            self.n_terms = (<Py_ssize_t>(LOG_SERIES_ERROR / log(size)) + JET - 1) // JET * JET
         self.plane = self.n_slots * (1 + self.n_terms)
-        fill(self.jets + self.plane - 1 - self.n_terms, 1 + self.n_terms, 0)
+        fill(self.probes + self.plane - 1 - self.n_terms, 1 + self.n_terms, 0)
         for j in range(self.p):
-            if not self.laws.tabulate(j, x[2 * j], x[2 * j + 1], self.n_terms, self.jets):
+            if not self.laws.tabulate(j, x[2 * j], x[2 * j + 1], self.n_terms, self.probes):
                 return False
             self.space_probes(j, x[2 * j + 1])
         self.raise_omegas(x)
@@ -133,29 +146,28 @@ cdef class DependentCounts(Lookup):
         self.spacing[2 * j + 1] = PROBE_SHARE * (dispersion + floor)
 
     cdef void raise_omegas(self, const double* x) noexcept nogil:
-        cdef Py_ssize_t i, t
+        cdef Py_ssize_t i, t, n = self.n_terms
         cdef double* powers = self.powers
-        cdef double power, lower, lowest
+        cdef double lower, lowest
         for i in range(2 * self.p, self.n):
             lower, lowest = 1, 0
-            for t in range(1, self.n_terms + 1):
-                power = lower * x[i]
-                powers[0], powers[1], powers[2] = power, t * lower, t * (t - 1) * lowest
-                lower, lowest = power, lower
-                powers += 3
+            for t in range(n):
+                powers[t], powers[n + t] = lower * x[i], (t + 1) * lower
+                powers[2 * n + t] = (t + 1) * t * lowest
+                lower, lowest = powers[t], lower
+            powers += 3 * n
 
     cdef inline double bracket(self, Py_ssize_t row) noexcept nogil:
-        cdef Py_ssize_t j, k, t, width = 1 + self.n_terms
+        cdef Py_ssize_t j, k, width = 1 + self.n_terms
         cdef const double* powers = self.powers
         cdef const double* one
         cdef const double* other
         cdef double total = 1
-        for j in range(self.p):
-            one = self.jets + self.slots[row, j] * width + 1
+        for j in range(self.p if self.n_terms else 0):
+            one = self.probes + self.slots[row, j] * width + 1
             for k in range(j + 1, self.p):
-                other = self.jets + self.slots[row, k] * width + 1
-                for t in range(self.n_terms):
-                    total += powers[3 * t] * one[t] * other[t]
+                other = self.probes + self.slots[row, k] * width + 1
+                total += sum_pair(powers, one, other, self.n_terms)
                 powers += 3 * self.n_terms
         return total
 
@@ -163,7 +175,7 @@ cdef class DependentCounts(Lookup):
         cdef Py_ssize_t j
         cdef double total = vlog(min(max(self.bracket(row), LEAST_BRACKET), 1e300))
         for j in range(self.p):
-            total += self.jets[self.slots[row, j] * (1 + self.n_terms)]
+            total += self.probes[self.slots[row, j] * (1 + self.n_terms)]
         return total
 
     cdef double slack(self) noexcept nogil:
@@ -230,7 +242,7 @@ cdef class DependentCounts(Lookup):
                 self.from_moments(totals + k, x)
             self.clip(x)
             for _ in range(FIRST_STEPS if afresh else 1):
-                if not self.improve(totals + k, CORNER_WEIGHT / (1 + weight), x):
+                if not self.improve(totals + k, self.corner_weight / (1 + weight), x):
                     return False
             self.write(x, k, True, self.values)
         return True
@@ -263,7 +275,7 @@ cdef class DependentCounts(Lookup):
             if weights[row * self.k_groups] > LEAST_ROW_WEIGHT:
                 total += weights[row * self.k_groups] * self.log_mass(row)
         for row in range(self.n_rows, self.slots.shape[0]):
-            total += CORNER_WEIGHT * self.log_mass(row)
+            total += self.corner_weight * self.log_mass(row)
         return total
 
     cdef bint improve(self, const double* weights, double least_slack, double* x) noexcept nogil:
@@ -300,35 +312,34 @@ cdef class DependentCounts(Lookup):
         return True
 
     cdef bint differentiate(self, const double* x) noexcept nogil:
-        """Fill the other planes of `jets`, given the first."""
+        """Fill the other planes of `probes`, given the first, and take their differences."""
         cdef Py_ssize_t i, j, probe, plane = self.plane
-        cdef double index, change, centre, across
-        cdef double* jets = self.jets
+        cdef double index, change
+        cdef double* probes = self.probes
+        cdef double* jet
+        cdef const double* at
         for probe in range(1, N_PROBES):
-            fill(jets + (probe + 1) * plane - 1 - self.n_terms, 1 + self.n_terms, 0)
+            fill(probes + (probe + 1) * plane - 1 - self.n_terms, 1 + self.n_terms, 0)
             for j in range(self.p):
                 change = BY_DISPERSION[probe] * self.spacing[2 * j + 1]
                 index = x[2 * j] + BY_INDEX[probe] * self.spacing[2 * j] + self.tilt[j] * change
                 if not self.laws.tabulate(
-                    j, index, x[2 * j + 1] + change, self.n_terms, jets + probe * plane
+                    j, index, x[2 * j + 1] + change, self.n_terms, probes + probe * plane
                 ):
                     return False
         for i in range(plane):
-            centre = 2 * jets[i]
-            across = jets[4 * plane + i] + jets[6 * plane + i] - centre
-            change = (jets[plane + i] - jets[3 * plane + i]) / 2
-            jets[D_AA * plane + i] += jets[plane + i] - centre
-            jets[D_A * plane + i] = change
-            change = (jets[2 * plane + i] - jets[5 * plane + i]) / 2
-            jets[D_BB * plane + i] += jets[2 * plane + i] - centre
-            jets[D_B * plane + i] = change
-            jets[D_AB * plane + i] = (across - jets[D_AA * plane + i] - jets[D_BB * plane + i]) / 2
+            jet, at = self.jets + i * JET, probes + i
+            jet[VALUE] = at[0]
+            jet[D_A] = (at[plane] - at[3 * plane]) / 2
+            jet[D_B] = (at[2 * plane] - at[5 * plane]) / 2
+            jet[D_AA] = at[plane] + at[3 * plane] - 2 * at[0]
+            jet[D_BB] = at[2 * plane] + at[5 * plane] - 2 * at[0]
+            jet[D_AB] = (at[4 * plane] + at[6 * plane] - 2 * at[0] - jet[D_AA] - jet[D_BB]) / 2
         return True
 
     cdef void add_row(self, Py_ssize_t row, double weight) noexcept nogil:
         """Add a row's log probability to the gradient and to the information."""
-        cdef Py_ssize_t a, b, j, k, t, pair = 2 * self.p, plane = self.plane
-        cdef Py_ssize_t width = 1 + self.n_terms
+        cdef Py_ssize_t a, b, j, k, pair = 2 * self.p, width = (1 + self.n_terms) * JET
         cdef double bracket = self.bracket(row)
         cdef double share = weight / bracket if bracket > LEAST_BRACKET else 0
         cdef double slopes[MAX_POINT]  # of the bracket
@@ -336,34 +347,28 @@ cdef class DependentCounts(Lookup):
         cdef const double* powers = self.powers
         cdef const double* one
         cdef const double* other
-        cdef PairSums sums
+        cdef PairJets sums
         fill(slopes, self.n, 0)
         for j in range(self.p):
             one = self.jets + self.slots[row, j] * width
+            add_curvature(information, 2 * j, weight, one)
             for a in range(2):
-                self.gradient[2 * j + a] += weight * one[(D_A + a) * plane]
-                for b in range(a + 1):
-                    t = D_AA + a + b
-                    information[packed(2 * j + a, 2 * j + b)] -= weight * one[t * plane]
+                self.gradient[2 * j + a] += weight * one[D_A + a]
             for k in range(j + 1, self.p if self.n_terms else 0):
                 other = self.jets + self.slots[row, k] * width
-                memset(&sums, 0, sizeof(sums))
-                for t in range(1, width):
-                    add_term(powers, one + t, other + t, plane, &sums)
-                    powers += 3
-                slopes[pair] = sums.by_omega[0]
-                information[packed(pair, pair)] -= share * sums.by_omega[1]
+                sum_pair_jets(powers, one + JET, other + JET, self.n_terms, &sums)
+                add_curvature(information, 2 * j, share, sums.first)
+                add_curvature(information, 2 * k, share, sums.second)
+                slopes[pair] = sums.first_by_omega[VALUE]
+                information[packed(pair, pair)] -= share * sums.by_omega_twice
                 for a in range(2):
-                    slopes[2 * j + a] += sums.first[a]
-                    slopes[2 * k + a] += sums.second[a]
-                    information[packed(pair, 2 * j + a)] -= share * sums.with_omega[a]
-                    information[packed(pair, 2 * k + a)] -= share * sums.with_omega[2 + a]
+                    slopes[2 * j + a] += sums.first[D_A + a]
+                    slopes[2 * k + a] += sums.second[D_A + a]
+                    information[packed(pair, 2 * j + a)] -= share * sums.first_by_omega[D_A + a]
+                    information[packed(pair, 2 * k + a)] -= share * sums.second_by_omega[D_A + a]
                     for b in range(2):
-                        information[packed(2 * k + a, 2 * j + b)] -= share * sums.across[2 * a + b]
-                    for b in range(a + 1):
-                        information[packed(2 * j + a, 2 * j + b)] -= share * sums.first[2 + a + b]
-                        information[packed(2 * k + a, 2 * k + b)] -= share * sums.second[2 + a + b]
-                pair += 1
+                        information[packed(2 * k + a, 2 * j + b)] -= share * sums.across[a][D_A + b]
+                pair, powers = pair + 1, powers + 3 * self.n_terms
         for a in range(self.n if share and self.n_terms else 0):
             self.gradient[a] += share * slopes[a]
             add_scaled(information + packed(a, 0), share * slopes[a] / bracket, slopes, a + 1)
@@ -384,7 +389,7 @@ cdef class DependentCounts(Lookup):
             held[i] = not abs(self.information[packed(i, i)]) > TINY
         self.hold_powerless(x, held)
         for row in range(self.n_rows, self.slots.shape[0]):
-            self.add_row(row, CORNER_WEIGHT)
+            self.add_row(row, self.corner_weight)
         for i in range(n):
             held[i] |= x[i] <= self.limits[0, i] and self.gradient[i] <= 0
             held[i] |= x[i] >= self.limits[1, i] and self.gradient[i] >= 0
@@ -411,9 +416,9 @@ cdef class DependentCounts(Lookup):
         cdef const double* other
         cdef double width
         for j in range(self.p if self.slots.shape[0] > self.n_rows else 0):
-            one = self.jets + 2 * (self.laws.first_slots[j + 1] - 2) + 1
+            one = self.probes + 2 * (self.laws.first_slots[j + 1] - 2) + 1
             for k in range(j + 1, self.p):
-                other = self.jets + 2 * (self.laws.first_slots[k + 1] - 2) + 1
+                other = self.probes + 2 * (self.laws.first_slots[k + 1] - 2) + 1
                 width = 1 / max(one[0] * other[0], one[2] * other[2], TINY)
                 width += 1 / max(-one[0] * other[2], -one[2] * other[0], TINY)
                 held[pair] |= x[pair] == 0 and not (
@@ -422,38 +427,72 @@ cdef class DependentCounts(Lookup):
                 pair += 1
 
 
-# The derivatives of one pair's part of a bracket
-cdef struct PairSums:
-    double first[5]  # in the first count's parameters, from D_A to D_BB
-    double second[5]
-    double across[4]  # [the second count's parameter][the first's]
-    double with_omega[4]  # in omega and each of the four parameters
-    double by_omega[2]  # the first and the second
-
-
-cdef inline void add_term(
-    Input power, Input one, Input other, Py_ssize_t plane, PairSums* sums
+cdef inline void add_curvature(
+    double* information, Py_ssize_t first, double weight, const double* jet
 ) noexcept nogil:
-    cdef double u = one[0], u_a = one[D_A * plane], u_b = one[D_B * plane]
-    cdef double v = other[0], v_a = other[D_A * plane], v_b = other[D_B * plane]
-    cdef double times_u = power[0] * u, times_v = power[0] * v
-    sums.first[0] += times_v * u_a
-    sums.first[1] += times_v * u_b
-    sums.first[2] += times_v * one[D_AA * plane]
-    sums.first[3] += times_v * one[D_AB * plane]
-    sums.first[4] += times_v * one[D_BB * plane]
-    sums.second[0] += times_u * v_a
-    sums.second[1] += times_u * v_b
-    sums.second[2] += times_u * other[D_AA * plane]
-    sums.second[3] += times_u * other[D_AB * plane]
-    sums.second[4] += times_u * other[D_BB * plane]
-    sums.across[0] += power[0] * v_a * u_a
-    sums.across[1] += power[0] * v_a * u_b
-    sums.across[2] += power[0] * v_b * u_a
-    sums.across[3] += power[0] * v_b * u_b
-    sums.with_omega[0] += power[1] * v * u_a
-    sums.with_omega[1] += power[1] * v * u_b
-    sums.with_omega[2] += power[1] * u * v_a
-    sums.with_omega[3] += power[1] * u * v_b
-    sums.by_omega[0] += power[1] * u * v
-    sums.by_omega[1] += power[2] * u * v
+    """Take a jet's second derivatives from the information on a count's two parameters."""
+    information[packed(first, first)] -= weight * jet[D_AA]
+    information[packed(first + 1, first)] -= weight * jet[D_AB]
+    information[packed(first + 1, first + 1)] -= weight * jet[D_BB]
+
+
+cdef inline double sum_pair(
+    Input powers, Input one, Input other, Py_ssize_t n_terms
+) noexcept nogil:
+    """Return one pair's part of a bracket. There is one term, or a multiple of JET."""
+    cdef Py_ssize_t block, lane, t
+    cdef double sums[JET]
+    if n_terms == 1:
+        return powers[0] * one[0] * other[0]
+    for lane in range(JET):
+        sums[lane] = 0
+    for block in range(n_terms // JET):
+        for lane in range(JET):
+            t = block * JET + lane
+            sums[lane] += powers[t] * one[t] * other[t]
+    return (sums[0] + sums[4]) + (sums[2] + sums[6]) + ((sums[1] + sums[5]) + (sums[3] + sums[7]))
+
+
+# The derivatives of one pair's part of a bracket
+cdef struct PairJets:
+    double first[JET]  # in the first count's parameters
+    double second[JET]
+    double across[2][JET]  # `first`, differentiated in each of the second count's parameters
+    double first_by_omega[JET]
+    double second_by_omega[JET]
+    double by_omega_twice
+
+
+cdef inline void sum_pair_jets(
+    Input powers, Input one, Input other, Py_ssize_t n_terms, PairJets* out
+) noexcept nogil:
+    """Sum over the terms, given each one's jet in either count."""
+    cdef Py_ssize_t lane, t
+    cdef double power, slope, by_omega_twice = 0
+    # Arrays of their own stay in registers.
+    cdef double first[JET]
+    cdef double second[JET]
+    cdef double across_a[JET]
+    cdef double across_b[JET]
+    cdef double first_by_omega[JET]
+    cdef double second_by_omega[JET]
+    for lane in range(JET):
+        first[lane] = second[lane] = across_a[lane] = across_b[lane] = 0
+        first_by_omega[lane] = second_by_omega[lane] = 0
+    for t in range(n_terms):
+        power, slope = powers[t], powers[n_terms + t]
+        for lane in range(JET):
+            first[lane] += power * one[lane] * other[VALUE]
+            across_a[lane] += power * one[lane] * other[D_A]
+            across_b[lane] += power * one[lane] * other[D_B]
+            first_by_omega[lane] += slope * one[lane] * other[VALUE]
+            second[lane] += power * other[lane] * one[VALUE]
+            second_by_omega[lane] += slope * other[lane] * one[VALUE]
+        by_omega_twice += powers[2 * n_terms + t] * one[VALUE] * other[VALUE]
+        one, other = one + JET, other + JET
+    for lane in range(JET):
+        out.first[lane], out.second[lane] = first[lane], second[lane]
+        out.across[0][lane], out.across[1][lane] = across_a[lane], across_b[lane]
+        out.first_by_omega[lane] = first_by_omega[lane]
+        out.second_by_omega[lane] = second_by_omega[lane]
+    out.by_omega_twice = by_omega_twice

@@ -68,11 +68,11 @@ cdef class Tabulated(Lookup):
 
     cdef int straighten(self, double* values) except -1 with gil:
         view = np.asarray(<double[:self.size]>values)
-        view[:] = self.m_step.emission.straighten(view)
+        view[:] = self.m_step.straighten(view)
 
     cdef int restore(self, double* values) except -1 with gil:
         view = np.asarray(<double[:self.size]>values)
-        view[:] = self.m_step.emission.restore(view)
+        view[:] = self.m_step.restore(view)
 
     cdef bint update(self, const double* totals, bint afresh) except -1 with gil:
         values = np.asarray(<double[:self.size]>self.values)

@@ -1,10 +1,10 @@
 """Groups that each have their own joint distribution of counts."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Self
 
 import numpy as np
-from scipy.special import gammaln, ndtri, xlogy
+from scipy.special import ndtri
 
 from sgdyn._base.checks import require_choice
 from sgdyn._base.limits import MOST_COUNTS
@@ -12,49 +12,54 @@ from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._native import hmm_kernels
 from sgdyn.counts.families.margin_law import MarginLaw
 from sgdyn.counts.fit.incomplete import IncompleteLikelihood, Pooled
-from sgdyn.counts.joint.bracket import corner_sides
 from sgdyn.counts.joint.law import COPULA, KERNELS
-from sgdyn.hmm.components.emission import DEFAULT_STARTS, CompiledPrior, Emission
+from sgdyn.hmm.components.count_m_step import (
+    BRACKET_ROUNDING,
+    ExactLaws,
+    to_valid_values,
+    to_working,
+)
+from sgdyn.hmm.components.count_stand_ins import SeparateMargins, SummedLaws
+from sgdyn.hmm.components.emission import CompiledPrior, Emission
 from sgdyn.hmm.data.panel import Panel
 from sgdyn.hmm.data.sample import PanelSample, require_count_cells
 from sgdyn.hmm.data.tiles import TiledPanel, distinct_rows
 
-# A dependence is on its bound when the least value of Sarmanov's bracket is within this of 0.
-_ROUNDING = 1e-7
+Solver = ExactLaws | SummedLaws | SeparateMargins
+
 # A group whose mean is below this never shows the count.
 _NEVER = 1e-6
-# The log of a probability of 0, kept finite so that a weight of 0 cancels it
-_IMPOSSIBLE = -1e9
-# Newton steps for a new start, which begins from moments; an iteration of EM takes one.
-_FIRST_STEPS = 2
 # A count with less than this share of its variance beyond two neighbouring values has only those.
 _TWO_VALUED = 1e-4
 # A plausible dispersion is within a factor of 20 of the estimate, and a plausible mean under this
 # many times the largest count. After 60 halvings a step is below rounding.
 _MOST_LOG_STEP, _WILD, _MOST_HALVINGS = 3.0, 10.0, 60
-# The compiled M-step sums each law from 0. Beyond these counts it is no faster than Python's, and
-# the second limit is for the families and the kernel whose terms are costly.
-_LARGEST_SUMMED, _LARGEST_COSTLY = 1000, 200
-_COSTLY = {"gamma_count", "double_poisson_stirling", COPULA}
-# Its sums may run to 20 times the largest count and 512 more, past the tail of any law that fits.
-_REACH, _LEAST_REACH = 20, 512
 
 
 class Counts(Emission):
     """A group's values are the parameters of an intercept-only count model, in the data's units.
 
-    Its optimiser moves *working* parameters, as defined in `sgdyn.counts`, and not these.
+    Its optimiser moves *working* parameters, as defined in `sgdyn.counts`, and not these. The
+    `solver` computes the densities and the M-step: a model's is exact, and its stand-ins' are fast.
     """
 
     scaling = "counts"
     outlier_note = "Large counts are usual: try family='negbin', or else another number of groups."
     can_degenerate = False
-    # This M-step runs in Python, and is exact. The search runs on the compiled `stand_in`, and
-    # begins with independent counts, whose maxima it only has to correct.
-    default_starts, search_effort, m_step_cost = 16, 0.2, 10_000_000
+    kernel: str
 
-    def __init__(self, k_groups: int, family: str, kernel: str, largest_counts: Floats) -> None:
+    def __init__(
+        self,
+        k_groups: int,
+        family: str,
+        kernel: str,
+        largest_counts: Floats,
+        solver: Solver | None = None,
+    ) -> None:
         self.model, self.largest_counts = Pooled(family, kernel, largest_counts), largest_counts
+        self.solver = solver = solver or ExactLaws()
+        self.default_starts, self.search_effort = solver.default_starts, solver.search_effort
+        self.m_step_cost = solver.m_step_cost
         super().__init__(k_groups, len(largest_counts), self.model.size)
         self.sources, self.least_rows = np.arange(self.size), self.group_size / 2
         self.kernel, self.pairs = kernel, self.model.blank.pairs
@@ -69,19 +74,22 @@ class Counts(Emission):
     def compile(
         self, panel: TiledPanel, guarded: bool = False, prior: CompiledPrior | None = None
     ) -> hmm_kernels.Emission:
-        rows, row_of_cell = panel.distinct
-        m_step = _CountMStep(self, rows, self.least_rows if guarded else 0)
-        return hmm_kernels.Tabulated(row_of_cell, len(rows), self.k_groups, self.size, m_step)
+        least_weight = self.least_rows if guarded else 0
+        return self.solver.compile(self.model, panel, self.k_groups, least_weight)
+
+    def _variant(self, family: str, kernel: str, solver: Solver) -> Self:
+        return type(self)(self.k_groups, family, kernel, self.largest_counts, solver)
 
     def with_groups(self, k_groups: int) -> Self:
-        return type(self)(k_groups, self.model.family.name, self.model.kernel, self.largest_counts)
+        family = self.model.family.name
+        return type(self)(k_groups, family, self.kernel, self.largest_counts, self.solver)
 
     def restrictions(self) -> list[Emission]:
         """Return the emissions with independent counts, or with Poisson ones."""
         family, kernel = self.model.family.name, self.model.kernel
         options = [(family, "independent")] * (kernel != "independent")
         options += [("poisson", kernel)] * (family != "poisson" and kernel != "waiting_time")
-        return [type(self)(self.k_groups, *each, self.largest_counts) for each in options]
+        return [self._variant(*each, self.solver) for each in options]
 
     def embed(self, nested: "Counts", values: Floats) -> Floats:
         embedded, theirs = np.zeros((self.k_groups, self.group_size)), nested.by_group(values)
@@ -93,21 +101,36 @@ class Counts(Emission):
         return embedded.ravel()
 
     def stand_in(self) -> tuple[Emission, bool] | None:
-        """Return the same counts with a compiled M-step, or else `_independent` ones."""
-        family, kernel = self.model.family.name, self.model.kernel
-        independent, same = self._independent()
-        compiled = family in hmm_kernels.COUNT_FAMILIES and kernel in hmm_kernels.COUNT_KERNELS
-        limit = _LARGEST_COSTLY if _COSTLY & {family, kernel} else _LARGEST_SUMMED
-        if same or not compiled or self.largest_counts.max() > limit:
-            return independent, same
-        return DependentCounts(self.k_groups, family, kernel, self.largest_counts), True
+        """Return the same counts with a compiled M-step, or else independent ones."""
+        if isinstance(self.solver, SeparateMargins):
+            return None
+        own = self.model.family.name, self.kernel
+        nearest = "poisson" if own[0] == "poisson" else "negbin", "independent"
+        if own != nearest and isinstance(self.solver, ExactLaws) and self._can_be_summed:
+            return self._variant(*own, SummedLaws()), True
+        return self._variant(*nearest, SeparateMargins()), own == nearest
 
-    def _independent(self) -> tuple[Emission, bool]:
-        """Return independent negative binomial counts, or Poisson ones, and whether these are."""
-        family = self.model.family.name
-        nearest = "poisson" if family == "poisson" else "negbin", "independent"
-        same = nearest == (family, self.model.kernel)
-        return CompiledCounts(self.k_groups, *nearest, self.largest_counts), same
+    @property
+    def _can_be_summed(self) -> bool:
+        return SummedLaws.serves(self.model, self.largest_counts.max())
+
+    def falls_short(self, values: Floats) -> bool:
+        """Tell whether a correlation has reached the cap that only the compiled copula has."""
+        if self.kernel != COPULA or not isinstance(self.solver, SummedLaws):
+            return False
+        strongest = abs(self.by_group(values)[:, -1]).max()
+        return bool(strongest >= hmm_kernels.LARGEST_SERIES_CORRELATION)
+
+    def finishers(self) -> list[Emission]:
+        if self._can_be_summed:
+            solvers = SummedLaws.ever_closer(self.model)
+            return [self._variant(self.model.family.name, self.kernel, each) for each in solvers]
+        faster, is_exact = self.stand_in() or (self, False)
+        return [faster] * is_exact
+
+    def made_valid(self, values: Floats) -> Floats:
+        valid = to_valid_values(self.model, self.working(values))
+        return np.r_[valid.ravel(), values[self.size :]]
 
     def names(self, groups: Sequence[Hashable], variables: Sequence[Hashable]) -> list[str]:
         labels = self.labels(variables)
@@ -125,25 +148,10 @@ class Counts(Emission):
         pairs = [("omega", f"{variables[j]}, {variables[k]}") for j, k in self.pairs]
         return [(role, str(variable)) for variable in variables for role in roles] + pairs
 
-    def _map_groups(self, function: Callable[[Floats], Floats], values: Floats) -> Floats:
-        result = values.copy()
-        self.by_group(result)[:] = np.apply_along_axis(function, -1, self.by_group(values))
-        return result
-
-    def straighten(self, values: Floats) -> Floats:
-        """Return the working parameters, along which EM is extrapolated."""
-        return self._map_groups(self.model.coordinates.to_working, values)
-
-    def restore(self, straight: Floats) -> Floats:
-        """Undo `straighten`, making the parameters valid."""
-        model = self.model
-        return self._map_groups(
-            lambda x: model.coordinates.to_natural(model.made_valid(x)), straight
-        )
-
     def working(self, values: Floats) -> Floats:
         """Return each group's working parameters, with no rounding past their limits."""
-        return np.clip(self.by_group(self.straighten(values)), *self.model.limits)
+        blocks = self.by_group(values)
+        return np.clip(to_working(self.model, blocks), *self.model.limits).reshape(blocks.shape)
 
     def _margins(self, values: Floats) -> MarginLaw:
         """Return the laws of (..., group, variable), flattened."""
@@ -151,10 +159,13 @@ class Counts(Emission):
             -1, self.model.places.shape[1]
         )
         dispersion = by_margin[:, 1].copy() if by_margin.shape[1] > 1 else 0.0
-        return MarginLaw(self.model.family(by_margin[:, 0].copy(), dispersion, derivatives=False))
+        laws = self.model.family(by_margin[:, 0].copy(), dispersion, derivatives=False)
+        return MarginLaw(laws, n_jobs=1)
 
     def means(self, values: np.ndarray) -> np.ndarray:
         """Return the exact means, as (..., group, variable)."""
+        if self.model.family.mu_is_mean:
+            return np.exp(self.by_group(values)[..., self.model.places[:, 0]])
         return self._margins(values).mean().reshape(*values.shape[:-1], self.k_groups, -1)
 
     def mean_variances(self, values: Floats, covariance: Floats) -> Floats:
@@ -254,7 +265,8 @@ class Counts(Emission):
         return np.column_stack([logs, *(logs[:, j] * logs[:, k] for j, k in self.pairs)])
 
     def sizes(self, totals: Floats) -> Floats:
-        return totals.reshape(-1, self.k_groups).sum(axis=0)
+        times_counted = self.n_variables if isinstance(self.solver, SeparateMargins) else 1
+        return totals.reshape(-1, self.k_groups).sum(axis=0) / times_counted
 
     def gradient(self, values: Floats, totals: Floats, panel: TiledPanel) -> Floats:
         scores = self.derivatives(values, panel.distinct[0])[0]
@@ -286,7 +298,7 @@ class Counts(Emission):
 
     def on_bound(self, values: Floats) -> Flags:
         """Flag the groups whose dependence is as strong as the kernel allows."""
-        return np.array([self.model.slack(x) < _ROUNDING for x in self.working(values)])
+        return np.array([self.model.slack(x) < BRACKET_ROUNDING for x in self.working(values)])
 
     def held(self, values: Floats) -> list[Flags]:
         """Hold what is at a limit or what the data could not move; then also pairs on a bound."""
@@ -357,7 +369,7 @@ class Counts(Emission):
                 self._scale_dispersions(x, steps[:, k])
         # Where the data hardly pin a parameter down, a step may still end far from any count seen.
         for _ in range(_MOST_HALVINGS):
-            moved = self.restore((working + steps).reshape(len(shifts), -1))
+            moved = to_valid_values(model, working + steps).reshape(len(shifts), -1)
             wild = ~(self.means(moved) < _WILD * (self.largest_counts + 1)).all(axis=-1)
             if not wild.any():
                 break
@@ -377,149 +389,6 @@ class Counts(Emission):
             bent = np.clip(x[place] * factors, *self.model.limits[:, place]) - x[place]
             steps[:, index] -= (bent - steps[:, place]) * by_dispersion / max(by_index, 1e-300)
             steps[:, place] = bent
-
-
-class CompiledCounts(Counts):
-    """Independent Poisson or negative binomial counts, with just what a search needs compiled."""
-
-    default_starts, search_effort, m_step_cost = DEFAULT_STARTS, 1.0, 0
-
-    def compile(
-        self, panel: TiledPanel, guarded: bool = False, prior: CompiledPrior | None = None
-    ) -> hmm_kernels.Emission:
-        rows, row_of_cell = panel.distinct
-        levels, firsts, places = _levels(rows)
-        dispersed = bool(self.model.family.dispersion_names)
-        return hmm_kernels.Margins(
-            places[row_of_cell],
-            levels,
-            firsts,
-            self.k_groups,
-            dispersed,
-            self.least_rows if guarded else 0,
-        )
-
-    def stand_in(self) -> None:
-        """Return nothing, for no emission is faster."""
-
-    def means(self, values: np.ndarray) -> np.ndarray:
-        return np.exp(self.by_group(values)[..., self.model.places[:, 0]])
-
-    def sizes(self, totals: Floats) -> Floats:
-        """Return each group's expected number of rows, from totals that count each of its cells."""
-        return super().sizes(totals) / self.n_variables
-
-
-class DependentCounts(Counts):
-    """Counts whose compiled M-step ends within about 0.01 of a maximum, which suits a search."""
-
-    m_step_cost = 100_000
-
-    def compile(
-        self, panel: TiledPanel, guarded: bool = False, prior: CompiledPrior | None = None
-    ) -> hmm_kernels.Emission:
-        (rows, row_of_cell), model, p = panel.distinct, self.model, self.n_variables
-        counts, firsts, slots = _levels(rows, spare=2)
-        if model.blank.kernel:
-            slots = np.vstack([slots, firsts[1:] - 2 + corner_sides(p)]).astype(np.int32)
-        y = np.arange(_REACH * counts.max() + _LEAST_REACH)
-        tables = np.array([gammaln(y + 1), xlogy(y, y), np.exp(-y.clip(max=600))])
-        laws = model.family.name, model.kernel, tables, counts.astype(np.intp), firsts
-
-        # The kernel gives every count a dispersion, which for the Poisson is held at 0.
-        margins = 2 * np.arange(p)[:, None] + np.arange(model.places.shape[1])
-        places = np.r_[margins.ravel(), 2 * p : 2 * p + len(self.pairs)]
-        limits = np.zeros((2, 2 * p + len(self.pairs)))
-        limits[:, places] = model.limits
-        if model.kernel == COPULA:
-            limits[:, -1] = np.array([-1, 1]) * hmm_kernels.LARGEST_SERIES_CORRELATION
-        options = limits, places, self.k_groups, self.least_rows if guarded else 0
-        return hmm_kernels.DependentCounts(row_of_cell, slots, len(rows), laws, *options)
-
-    def stand_in(self) -> tuple[Emission, bool]:
-        return self._independent()
-
-    def falls_short(self, values: Floats) -> bool:
-        """Tell whether a correlation is at the cap that only the compiled copula has."""
-        strongest = abs(self.by_group(values)[:, -1]).max()
-        return bool(self.kernel == COPULA and strongest >= hmm_kernels.LARGEST_SERIES_CORRELATION)
-
-
-def _levels(rows: Floats, spare: int = 0) -> tuple[Floats, Integers, Integers]:
-    """Return the values of all counts in turn, where each count's begin, and each cell's place.
-
-    Each count's are followed by `spare` zeros. A missing cell's place is after them all.
-    """
-    levels = [np.unique(column[~np.isnan(column)]) for column in rows.T]
-    firsts = np.cumsum([0, *(len(own) + spare for own in levels)])
-    places = np.column_stack(list(map(np.searchsorted, levels, rows.T))) + firsts[:-1]
-    places[np.isnan(rows)] = firsts[-1]
-    padded = [np.pad(own, (0, spare)) for own in levels]
-    return np.concatenate(padded), firsts, places.astype(np.int32)
-
-
-class _CountMStep:
-    """The densities and the M-step that the kernel `Tabulated` calls, on the distinct rows."""
-
-    def __init__(self, emission: Counts, rows: Floats, least_weight: float) -> None:
-        self.emission, self.model, self.rows = emission, emission.model, rows
-        self.likelihood = IncompleteLikelihood.of(self.model, rows)
-        self.least_weight = least_weight
-        # The M-step has to compute the table that is asked for next.
-        self._values: Floats = np.empty(0)
-        self._table: Floats = np.empty(0)
-
-    def _logs(self, x: Floats) -> Floats:
-        return np.nan_to_num(self.likelihood.row_loglikes(x), nan=np.nan, neginf=_IMPOSSIBLE)
-
-    def tabulate(self, values: Floats) -> Floats | None:
-        """Return each row's log probability in each group, or None if the values are invalid."""
-        if np.array_equal(values, self._values):
-            return self._table
-        working = self.emission.working(values)
-        unclipped = self.emission.by_group(self.emission.straighten(values))
-        if not np.allclose(working, unclipped, 1e-9, 1e-12):
-            return None
-        if not all(self.model.slack(x) > -_ROUNDING for x in working):
-            return None
-        table = np.column_stack([self._logs(x) for x in working])
-        return None if np.isnan(table).any() else table
-
-    def maximize(self, values: Floats, weights: Floats, afresh: bool) -> Floats | None:
-        """Raise each group's weighted likelihood, or return None if a group has emptied."""
-        if not weights.sum(axis=0).min() >= self.least_weight:
-            return None
-        groups, columns = [], []
-        for x, shares in zip(self.emission.working(values), weights.T, strict=True):
-            if afresh:
-                x = self._from_moments(shares)
-            for _ in range(_FIRST_STEPS if afresh else 1):
-                x, logs = self._improve(x, shares)
-            groups.append(self.model.coordinates.to_natural(x))
-            columns.append(logs)
-        if np.isnan(table := np.column_stack(columns)).any():
-            return None
-        self._values, self._table = np.concatenate(groups), table
-        return self._values
-
-    def _from_moments(self, weights: Floats) -> Floats:
-        model, params = self.model, np.zeros(self.model.size)
-        for places, column in zip(model.places, self.rows.T, strict=True):
-            counts, shares = np.nan_to_num(column), weights * ~np.isnan(column) + 1e-12
-            means = np.full(len(counts), (shares @ counts + 0.1) / (shares.sum() + 0.1))
-            params[places[0]] = np.log(means[0])
-            params[places[1:]] = model.family.start_dispersion(counts, means, shares)
-        return model.made_valid(model.coordinates.to_working(params))
-
-    def _improve(self, x: Floats, weights: Floats) -> tuple[Floats, Floats]:
-        """Return parameters that are no worse, and the rows' log probabilities under them."""
-        weighted = self.likelihood.weighted(weights)
-        point = weighted.evaluate(x)
-        for candidate in weighted.candidates(point) if point.is_finite else ():
-            logs = self._logs(candidate)
-            if weighted.total(logs) >= point.loglike - 1e-14 * abs(point.loglike):
-                return candidate, logs
-        return x, self._logs(x)
 
 
 def _checked_kernel(kernel: str | None, family: str, n_counts: int) -> str:

@@ -9,10 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import joblib
 import numpy as np
 
-from sgdyn._base.parallel import Progress
+from sgdyn._base.parallel import Progress, n_workers
 from sgdyn._base.types import Floats
 from sgdyn._native import hmm_kernels
 from sgdyn.hmm.mle.starts import Parent, Start, Starts
@@ -66,7 +65,7 @@ class Helpers(NamedTuple):
 @contextmanager
 def helpers(n_jobs: int, progress: Progress) -> Iterator[Helpers]:
     """Yield threads, so that up to `n_jobs` work in all."""
-    if (count := min(joblib.effective_n_jobs(n_jobs), ROUND) - 1) < 1:
+    if (count := min(n_workers(n_jobs), ROUND) - 1) < 1:
         yield Helpers(progress)
         return
     with ThreadPoolExecutor(count) as pool:

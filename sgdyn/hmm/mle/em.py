@@ -5,8 +5,13 @@
 1. Run accelerated EM until an iteration gains less than `tol`.
 2. Set to 0 the tiny probabilities that EM is shrinking, and raise those that it is enlarging.
 3. If there were none, stop when the first-order conditions hold, or else tighten `tol`.
+
+An emission with a slow M-step has compiled *finishers* take these steps first, and as a rule only
+has to confirm their maximum.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +23,11 @@ from sgdyn.hmm.components.likelihood import PanelLikelihood
 
 # A fit has converged when no derivative exceeds this, in standard errors at known membership.
 GRADIENT_TOLERANCE = 1e-3
+_FINAL_GRADIENT = GRADIENT_TOLERANCE / 10  # at which a climb ends, well within that
 # A probability behind fewer expected moves than this is tried at exactly 0.
 _NEGLIGIBLE_COUNT = 1e-3
+
+Measure = Callable[[PanelLikelihood, Floats, tuple[Floats, Floats]], float]
 
 
 class Run(NamedTuple):
@@ -67,6 +75,26 @@ class Climber(NamedTuple):
 
     def polish(self, values: Floats, maxiter: int, tol: float) -> Run:
         """Climb until the gradient vanishes, setting probabilities that tend to 0 to just 0."""
+        likelihood, done = self.likelihood, 0
+        for finisher in likelihood.emission.finishers():
+            if done >= maxiter or finisher.falls_short(values):
+                break
+            model = replace(likelihood, emission=finisher)
+            faster = Climber(model, model.engine(guarded=True), self.progress)
+            # Its own gradient is not measured, so a tighter `tol` has to make that small.
+            run = faster._converge(values, maxiter - done, tol / 100, _largest_rule_gradient)
+            if run.loglike == -np.inf:
+                break
+            values, done = run.values, done + run.iterations
+        if done and self.engine.set(values := likelihood.emission.made_valid(values)):
+            totals = self.engine.expect()
+            if done >= maxiter or largest_gradient(likelihood, values, totals) < _FINAL_GRADIENT:
+                return Run(values, self.engine.loglike, done)
+        run = self._converge(values, maxiter - done, tol, largest_gradient)
+        return run._replace(iterations=done + run.iterations)
+
+    def _converge(self, values: Floats, maxiter: int, tol: float, gradient: Measure) -> Run:
+        """Repeat the steps at the top of this file, until a measure of the gradient is small."""
         likelihood, engine, rule, done = self.likelihood, self.engine, self.likelihood.rule, 0
         lifted = np.zeros_like(rule.allowed)
         while True:
@@ -88,7 +116,7 @@ class Climber(NamedTuple):
                 table[drop] = 0
                 table += lift * _NEGLIGIBLE_COUNT / np.maximum(counts.sum(axis=1, keepdims=True), 1)
                 table /= table.sum(axis=1, keepdims=True)
-            elif largest_gradient(likelihood, values, totals) < GRADIENT_TOLERANCE / 10:
+            elif gradient(likelihood, values, totals) < _FINAL_GRADIENT:
                 return Run(values, engine.loglike, done)
             else:
                 tol /= 10
@@ -108,7 +136,13 @@ def largest_gradient(
 ) -> float:
     """Measure how far the first-order conditions are from holding, free of units."""
     by_emission = likelihood.emission.largest_gradient(values, totals[0], likelihood.panel)
+    return max(by_emission, _largest_rule_gradient(likelihood, values, totals))
+
+
+def _largest_rule_gradient(
+    likelihood: PanelLikelihood, values: Floats, totals: tuple[Floats, Floats]
+) -> float:
     by_slopes = abs(likelihood.rule.slope_gradients(values, totals[1])).max(initial=0)
     counts, growth = _growth(likelihood, values, totals)
     # A probability at 0 is optimal if EM would shrink it, but not if EM would enlarge it.
-    return max(by_emission, by_slopes, growth.max(), (abs(growth) * np.sqrt(counts)).max())
+    return max(by_slopes, growth.max(), (abs(growth) * np.sqrt(counts)).max())

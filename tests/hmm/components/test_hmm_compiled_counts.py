@@ -1,6 +1,7 @@
 """The compiled M-step of dependent counts, against the exact one that ends a fit."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,12 +10,14 @@ from numpy.testing import assert_allclose
 from sgdyn import StrategicGroupHMM
 from sgdyn._base.parallel import Progress
 from sgdyn._native import hmm_kernels
-from sgdyn.hmm.components.count_emission import DependentCounts
+from sgdyn.hmm.components.count_stand_ins import SummedLaws
 from sgdyn.hmm.mle import search
 
+KERNELS = "laplace", "rank", "gaussian_copula"
 CASES = [
-    *zip(hmm_kernels.COUNT_FAMILIES, ["laplace", "rank", "gaussian_copula"] * 3, strict=False),
+    *zip(hmm_kernels.COUNT_FAMILIES, KERNELS * 3, strict=False),
     ("double_poisson", "independent"),
+    ("gamma_count", "waiting_time"),
 ]
 
 
@@ -32,7 +35,7 @@ def check_against_the_exact_step(family, kernel, panel):
     exact = StrategicGroupHMM(panel, 2, family=family, kernel=kernel).observed.likelihood
     emission, is_exact = exact.emission.stand_in()
     assert is_exact
-    assert isinstance(emission, DependentCounts)
+    assert isinstance(emission.solver, SummedLaws)
     compiled = replace(exact, emission=emission)
     best = search.search(compiled, 1, np.random.default_rng(0), 1, Progress()).modes[0]
     engine = compiled.engine(guarded=True)
@@ -57,8 +60,10 @@ def test_the_compiled_step_has_the_exact_likelihood_and_its_maximum(family, kern
 @pytest.mark.slow
 @pytest.mark.parametrize("means", [(0, 3), (0.1, 2), (2, 8), (10, 25)])
 @pytest.mark.parametrize("shape", [0.7, 1e6])
-@pytest.mark.parametrize("kernel", hmm_kernels.COUNT_KERNELS[1:])
-@pytest.mark.parametrize("family", hmm_kernels.COUNT_FAMILIES[1:])
+@pytest.mark.parametrize(
+    ("family", "kernel"),
+    [*product(hmm_kernels.COUNT_FAMILIES[1:], KERNELS), ("gamma_count", "waiting_time")],
+)
 def test_the_same_for_rare_large_and_dispersed_counts(family, kernel, shape, means):
     check_against_the_exact_step(family, kernel, counts(1, 2, means, shape))
 

@@ -12,7 +12,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 import sgdyn
-from sgdyn.hmm.components.count_emission import _CountMStep
+from sgdyn.hmm.components.count_m_step import CountMStep
 
 MATRIX, INITIAL = np.array([[0.93, 0.07], [0.05, 0.95]]), np.array([0.5, 0.5])
 POISSON = {"family": "poisson", "kernel": "rank"}
@@ -193,7 +193,7 @@ def test_an_interrupt_in_the_m_step_stops_the_fit(fitted, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_CountMStep, "maximize", interrupt)
+    monkeypatch.setattr(CountMStep, "tabulate", interrupt)
     with pytest.raises(KeyboardInterrupt):
         fitted[-1].model.fit(fitted[1])
 
