@@ -142,24 +142,6 @@ def time_searches(folder, repeats):
         yield f"Two threads, FCA5, K = {k}", (two, {"one thread": one})
 
 
-def time_count_search(rng, repeats):
-    """Time the default fit of groups of counts, and that of normal groups to the same numbers."""
-    groups = simulate(rng, 500, 10, 1, 3).groups
-    means = np.array([[2, 6], [8, 3], [15, 12]])[groups]
-    counts = rng.poisson(means * rng.gamma(8, 1 / 8, (*groups.shape, 1)))
-
-    def fit(**options):
-        return seconds(
-            partial(sgdyn.StrategicGroupHMM(counts, 3, **options).fit, disp=False), repeats
-        )
-
-    normal = fit()
-    kinds = ("poisson", "independent"), ("negbin", "laplace"), ("double_poisson", "laplace")
-    for family, kernel in kinds:
-        own = fit(family=family, kernel=kernel)
-        yield f"{family}, {kernel}", (own, {"the normal search": normal})
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
@@ -186,8 +168,6 @@ def main():
     if folder := os.environ.get("SGDYN_DATA"):
         for work, timing in time_searches(folder, options.repeats):
             report(work, timing, "s", 1)
-    for work, timing in time_count_search(np.random.default_rng(options.seed), options.repeats):
-        report(work, timing, "s", 1)
     print("ns are per firm and period. group_options.py has the options and missing cells.")
 
 

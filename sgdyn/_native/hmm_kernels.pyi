@@ -105,6 +105,7 @@ class DependentCounts(Lookup):
         places: Integers,
         k_groups: int,
         least_weight: float,
+        corner_weight: float,
     ) -> None: ...
 
 class Logit(Transitions):

@@ -12,12 +12,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import joblib
 import numpy as np
 import pandas as pd
 
 from sgdyn._base.checks import require_integer
-from sgdyn._base.parallel import Progress, run_tasks, thread_map
+from sgdyn._base.parallel import Progress, n_workers, run_tasks, thread_map
 from sgdyn._base.types import Floats, Integers
 from sgdyn.hmm.bayes.mode_jumps import Jumps, find_basins
 from sgdyn.hmm.bayes.posterior import Posterior
@@ -154,7 +153,7 @@ def sample(
         starts = [basin.start for basin in basins if basin.log_mass > basins[0].log_mass - _MINOR]
         jumps = Jumps(posterior, basins) if len(basins) > 1 else None
         pivot = likelihood.viterbi(posterior.values(basins[0].shape.mean[None])[0])
-    threads_per_chain = max(joblib.effective_n_jobs(n_jobs) // chains, 1)
+    threads_per_chain = max(n_workers(n_jobs) // chains, 1)
     plan = _ChainSetup(posterior, pivot, jumps, threads_per_chain, progress)
 
     def advance(positions: list[Floats], n_draws: int, thin: int) -> Floats:
