@@ -238,7 +238,8 @@ cdef inline bint suits(int method, double y, double mu, double alpha) noexcept n
     if not 1e-43 < mu < 1e43:  # no product overflows
         return False
     if method == SUM_BELOW:
-        return 0.0 < y <= SHORT_SUM and is_tabulated(y)
+        # At a smaller mean the upper tail is the one to take, and this sum could overflow.
+        return 0.0 < y <= SHORT_SUM and is_tabulated(y) and mu > LEAST_COMPLEMENT
     # A fraction's terms cancel on the wrong side of the mean.
     return y + 1.0 >= mu if method == FRACTION_ABOVE else 0.0 < y <= mu + 1.0 + alpha * mu
 

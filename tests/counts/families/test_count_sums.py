@@ -151,7 +151,8 @@ def test_tails_match_sums_of_the_mass(family, mu, spread):
     """The mass matches mpmath above. `spread` is about the variance over the mean."""
     theta = max(spread - 1, 0) / mu if family == "negbin" else 1 / spread
     index, support = np.log(mu) * (1 if family == "negbin" else theta), np.arange(30_000.0)
-    counts = np.unique(np.rint([0, 1, 39, 41, *mu + np.sqrt(mu * spread) * np.r_[-4:9]]).clip(0))
+    near = mu + np.sqrt(mu * spread) * np.r_[-4:9]
+    counts = np.unique(np.rint([0, 1, 24, 25, 39, 41, *near]).clip(0))
 
     def margin(rows):
         return FAMILIES[family](np.full(len(rows), index), theta, derivatives=True)

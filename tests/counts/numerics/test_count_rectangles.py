@@ -118,6 +118,8 @@ def test_rectangle_derivatives_match_finite_differences(rho, spread):
     lower, upper = random_ends(np.random.default_rng(1), (2, 300), spread, narrowest=0.05)
     jet = rectangle(lower, upper, rho, True)
     assert_array_equal(jet.value, rectangle(lower, upper, rho, False).value)
+    in_rho = rectangle(lower, upper, rho, True, fixed=True)
+    assert_array_equal(in_rho.data, [jet.value, jet.gradient[4], jet.hessian[4, 4]])
     for position, direction in enumerate(np.eye(5)):
         step = 1e-4 * (1 - rho**2) ** (1 if position == 4 else 0.5)
         ahead, behind, far_ahead, far_behind = (
