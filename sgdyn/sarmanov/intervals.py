@@ -100,20 +100,21 @@ def predict_with_errors(
     predictor: Predictor,
     known: Uncertainty,
     directions: Floats,
-    row_labels: Any,
-    average: bool,
-    agg_weights: Any,
+    shares: Floats | None,
+    row_labels: Any = None,
 ) -> Prediction:
-    """Compute `SarmanovResults.get_prediction`.
+    """Compute `SarmanovResults.get_prediction`, for each row or for some averages of the rows.
 
     `known` is the parameters' uncertainty, and `directions` a square root of their covariance.
+    `shares` are the rows' weights, shape (averages, rows).
     """
     spec, rows, params = predictor.spec, predictor.rows, known.estimates
     require_rows(rows)
-    weights = _averaging_weights(rows, agg_weights)
 
     def label(values: Floats) -> Any:
-        table = predictor.label(values, pd.Index(["average"]) if average else None)
+        table = predictor.label(
+            values, None if shares is None else pd.Index(["average"] * len(shares))
+        )
         return table if row_labels is None else table.set_axis(row_labels)
 
     predicted, by_column = _with_slopes(predictor, params, known.errors)
@@ -121,17 +122,16 @@ def predict_with_errors(
         raise ValueError("This fit has no standard errors; see its summary.")
     # The one-step estimate's shift goes along as one more direction.
     moves = np.vstack([directions, known.shifts])
-    found, shares = [], weights if average else None
+    found = []
     for slopes in by_column:
-        designs = [net_design(spec, rows, block) for block, _ in slopes]
-        given = designs, slopes, moves
-        own, shift = _averaged(*given, weights) if average else _row_by_row(*given)
+        given = [net_design(spec, rows, block) for block, _ in slopes], slopes, moves
+        own, shift = _row_by_row(*given) if shares is None else _averaged(*given, shares)
         if spec.layout.absorbed:
-            own = np.sqrt(
-                own**2 + sum(effect_variance(spec, rows, *part, shares) for part in slopes)
-            )
+            each = [None] if shares is None else shares
+            added = [sum(effect_variance(spec, rows, *part, w) for part in slopes) for w in each]
+            own = np.sqrt(own**2 + np.vstack(added))
         found.append((own, shift))
-    predicted = weights[None] @ predicted if average else predicted
+    predicted = predicted if shares is None else shares @ predicted
     errors, shifts = (
         np.broadcast_to(np.hstack(x), predicted.shape) for x in zip(*found, strict=True)
     )
@@ -140,7 +140,7 @@ def predict_with_errors(
         margins = law_of_rows(spec, params, rows).margins
         return label(np.column_stack([margin.ppf(level) for margin in margins]))
 
-    of_counts = predictor.which == "mean" and predictor.is_by_count and not average
+    of_counts = predictor.which == "mean" and predictor.is_by_count and shares is None
     return Prediction(
         label(predicted),
         label(errors.copy()),
@@ -151,7 +151,9 @@ def predict_with_errors(
     )
 
 
-def _averaging_weights(rows: Rows, agg_weights: Any) -> Floats:
+def averaging_weights(rows: Rows, agg_weights: Any) -> Floats:
+    """Return each row's share in an average, given any weights of the user's."""
+    require_rows(rows)
     weights = rows.weights
     if agg_weights is not None:
         given = to_floats(align(agg_weights, rows.index, "agg_weights").to_frame())[rows.used, 0]
@@ -196,17 +198,14 @@ def _slopes(predictor: Predictor, params: Floats, errors: Floats) -> Iterator[Pr
 
 
 def _averaged(
-    designs: list[Floats], slopes: PredictorSlopes, moves: Floats, weights: Floats
+    designs: list[Floats], slopes: PredictorSlopes, moves: Floats, shares: Floats
 ) -> tuple[Floats, Floats]:
     """Return the errors of the columns' averages, and their shifts along the last of `moves`."""
-    moved = np.sum(
-        [
-            moves[:, block.params] @ (design.T @ (weights[:, None] * values))
-            for design, (block, values) in zip(designs, slopes, strict=True)
-        ],
-        axis=0,
-    )
-    return np.linalg.norm(moved[:-1], axis=0)[None], moved[-1:]
+    moved = np.zeros((len(shares), len(moves), slopes[0][1].shape[1]))
+    for of_average, weights in zip(moved, shares, strict=True):
+        for design, (block, values) in zip(designs, slopes, strict=True):
+            of_average += moves[:, block.params] @ (design.T @ (weights[:, None] * values))
+    return np.linalg.norm(moved[:, :-1], axis=1), moved[:, -1]
 
 
 def _row_by_row(

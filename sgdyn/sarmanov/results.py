@@ -49,7 +49,7 @@ from sgdyn.sarmanov.inference.wald_tests import (
     weakest_wald_test,
     well_conditioned,
 )
-from sgdyn.sarmanov.intervals import Prediction, predict_with_errors
+from sgdyn.sarmanov.intervals import Prediction, averaging_weights, predict_with_errors
 from sgdyn.sarmanov.predict.drawn_effects import LINEAR_IN_EFFECTS, with_drawn_effects
 from sgdyn.sarmanov.predict.event_text import parse_event
 from sgdyn.sarmanov.predict.laws import count_law, law_of_rows, quantile_scores
@@ -151,7 +151,9 @@ class SarmanovResults(Results, kind="sarmanov"):
 
     def _data_to_average(self) -> CountData:
         data = self.model.observed
-        return replace(data, rows=with_drawn_effects(*self._fitted_rows())) if data.panel else data
+        if not self._spec.layout.absorbed:
+            return data
+        return replace(data, rows=with_drawn_effects(*self._fitted_rows()))
 
     def _rows_to_average(self) -> tuple[CountSpec, Floats, Rows]:
         return self._spec, self._record.params, self._data_to_average().rows
@@ -190,7 +192,7 @@ class SarmanovResults(Results, kind="sarmanov"):
     def llnull(self) -> float:
         """The log-likelihood of the same model with an intercept alone in each predictor."""
         data = self.model.observed
-        if data.panel:
+        if self._spec.layout.absorbed:
             data = CountData(self._spec, replace(data.rows, effects=None), None)
         likelihood = replace(
             data.likelihood, n_jobs=self._record.n_jobs, two_step=self.fit_method == "two_step"
@@ -595,13 +597,14 @@ class SarmanovResults(Results, kind="sarmanov"):
         if average and (given or which not in LINEAR_IN_EFFECTS):
             rows = with_drawn_effects(self._spec, self._record.params, rows)
         predictor = Predictor(self._spec, rows, which, y_values, given, self.model.endog, event)
-        return self._with_errors(predictor, row_labels, average, agg_weights)
+        shares = averaging_weights(predictor.rows, agg_weights)[None]
+        return self._with_errors(predictor, shares if average else None, row_labels)
 
     def _with_errors(
-        self, predictor: Predictor, row_labels: Any, average: bool, agg_weights: Any
+        self, predictor: Predictor, shares: Floats | None, row_labels: Any = None
     ) -> Prediction:
         known = replace(self._uncertainty, df=self._record.errors.df), self._directions
-        return predict_with_errors(predictor, *known, row_labels, average, agg_weights)
+        return predict_with_errors(predictor, *known, shares, row_labels)
 
     def get_distribution(
         self, exog: Any = None, transform: bool = True, *, exposure: Any = None, offset: Any = None
@@ -956,11 +959,11 @@ class SarmanovResults(Results, kind="sarmanov"):
         Figure
         """
 
-        def average(predictor: Predictor) -> Floats:
-            found = self._with_errors(predictor, None, True, None)
-            return np.append(found.predicted, found.conf_int(alpha))
+        def averages(predictor: Predictor, shares: Floats) -> Floats:
+            found = self._with_errors(predictor, shares)
+            return np.column_stack([found.predicted, found.conf_int(alpha)]).T
 
-        return plot_correlation(self._spec, self._data_to_average(), average, by, pair, ax, fig)
+        return plot_correlation(self._spec, self._data_to_average(), averages, by, pair, ax, fig)
 
     # Saving
 

@@ -10,7 +10,6 @@ from pandas.util import cache_readonly
 
 from sgdyn._base.types import Floats
 from sgdyn._native import count_kernels
-from sgdyn.counts.families.distribution import AlongIndex
 from sgdyn.counts.families.family import Family
 from sgdyn.counts.families.wrappers import Linked
 from sgdyn.counts.numerics.jets import Jet
@@ -53,9 +52,6 @@ class ByMean(Linked):
 
     def lift(self, jet: Jet) -> Jet:
         return super().lift(jet) if self.width else jet
-
-    def along_index(self) -> AlongIndex | None:
-        return self.base.along_index()
 
     def mean(self, rate: float = 0.0) -> Jet:
         return super().mean(rate) if rate else Jet.predictor(self._log_mean, 0, self.width).exp()

@@ -10,11 +10,13 @@ from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn.counts.numerics.batches import in_batches
 from sgdyn.counts.numerics.interpolation import interpolate
 from sgdyn.counts.numerics.jets import Jet
+from sgdyn.counts.numerics.surfaces import in_most_rows
 
 Table = tuple[Floats, Floats]  # counts and their masses, each of shape (rows, cells)
 
-# Each row's index, and a function that gives the same law at any other indices
-AlongIndex = tuple[Floats, Callable[[Floats], "Distribution"]]
+# The few numbers in which the rows differ, shape (numbers, rows), and a function that gives the
+# same law at any other such numbers. The first rises with the count.
+Coordinates = tuple[Floats, Callable[[Floats], "Distribution"]]
 
 LOG_NEGLIGIBLE = -32.0  # a table leaves out tails of about 1e-14
 _WHOLE_CELLS = 1024  # a table that spans more counts groups them, to bound its size
@@ -64,28 +66,40 @@ class Distribution(ABC):
     def variance(self) -> Jet:
         """Return the exact variance."""
 
-    def along_index(self) -> AlongIndex | None:
-        """Return the family's index, if the rows differ in that alone."""
-        return None
+    @abstractmethod
+    def coordinates(self) -> Coordinates:
+        """Return what tells the rows apart: often the family's index alone."""
 
     def each_row(self, function: "Callable[[Distribution], Floats]", n_jobs: int) -> Floats:
         """Apply a costly function of the law to every row, giving shape (values, rows).
 
-        Where it can, this interpolates along the index, so the values must be smooth in that and
-        of one scale.
+        Where it can, this interpolates, so the values must be smooth in the `coordinates` and of
+        one scale.
         """
-        along = self.along_index() if len(self) > _BATCH_ROWS // 8 else None
-        if along is None or not np.isfinite(along[0]).all():
-            return in_batches(
-                lambda rows: function(self.take(rows)), len(self), _BATCH_ROWS, n_jobs
-            )
-        index, law_at = along
-        low, high = law_at(np.array([index.max()])).span()
+
+        def in_rows(law: Distribution) -> Floats:
+            return in_batches(lambda rows: function(law.take(rows)), len(law), _BATCH_ROWS, n_jobs)
+
+        if len(self) <= _BATCH_ROWS // 8:
+            return in_rows(self)
+        points, law_at = self.coordinates()
+        if not np.isfinite(points).all():
+            return in_rows(self)
+        # A grid has one error for all rows, so it may be rough only if even the least is grouped.
+        judged = points.argmax(axis=1) if len(points) == 1 else points[:1].argmin(axis=1)
+        low, high = self.take(judged).span()
         share = _GROUPED_TOLERANCE if high - low >= _WHOLE_CELLS else _TABLE_TOLERANCE
-        return interpolate(
-            lambda points: function(law_at(points)),
-            index,
-            lambda samples: share * abs(samples).max(axis=0).min(),
+
+        def tolerance(samples: Floats) -> float:
+            return float(share * abs(samples).max(axis=0).min())
+
+        if len(points) == 1:
+            return interpolate(lambda index: function(law_at(index[None])), points[0], tolerance)
+        return in_most_rows(
+            lambda grid: in_rows(law_at(grid)),
+            lambda rows: in_rows(self.take(rows)),
+            points,
+            tolerance(function(self.take(slice(_BATCH_ROWS // 8)))),
         )
 
     def repeat(self, times: int) -> Self:

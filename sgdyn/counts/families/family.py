@@ -6,7 +6,7 @@ import numpy as np
 
 from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._native import count_kernels
-from sgdyn.counts.families.distribution import AlongIndex, Distribution
+from sgdyn.counts.families.distribution import Coordinates, Distribution
 from sgdyn.counts.numerics.jets import Jet
 
 NOT_OVERDISPERSED = (
@@ -72,10 +72,13 @@ class Family(Distribution):
         derivatives = derivatives and bool(self.width)
         return type(self)(self.index[rows], self.dispersion[rows], derivatives=derivatives)
 
-    def along_index(self) -> AlongIndex | None:
-        if np.ptp(self.dispersion):
-            return None
-        return self.index, lambda index: type(self)(index, self.dispersion[0], derivatives=False)
+    def coordinates(self) -> Coordinates:
+        if not np.ptp(self.dispersion):
+            shared = self.dispersion[0]
+            return self.index[None], lambda at: type(self)(at[0], shared, derivatives=False)
+        # One row's index with another's dispersion could give a mean far beyond any row's.
+        logs = np.log([self.mean().value, self.dispersion])
+        return logs, lambda at: self.at_mean(at[0], np.exp(at[1]), derivatives=False)
 
     def split(self, counts: Floats) -> tuple[Jet, Jet, Flags]:
         mass = self.logpmf(counts)

@@ -92,12 +92,13 @@ class MarginLaw:
 
         `from_above` gives the chances of exceeding the count, which keeps tiny ones exact.
         """
-        along = self.distribution.along_index() if len(self) > _BATCH_ROWS else None
-        if np.ndim(chances) or along is None or not 0 < np.ptp(along[0]) < np.inf:
+        shared = len(self) > _BATCH_ROWS and not np.ndim(chances)
+        points, law_at = self.distribution.coordinates() if shared else (np.empty(0), None)
+        if law_at is None or len(points) > 1 or not 0 < np.ptp(points) < np.inf:
             return self._by_values(lambda law, given: _quantiles(law, given, from_above), chances)
         # A quantile rises with the index, so most rows lie between two that share theirs.
-        (index, law_at), low, high = along, along[0].min(), along[0].max()
-        grid = type(self)(law_at(np.linspace(low, high, _GRID + 1)), self.n_jobs)
+        index, low, high = points[0], points.min(), points.max()
+        grid = type(self)(law_at(np.linspace([low], [high], _GRID + 1).T), self.n_jobs)
         known = grid.ppf(chances, from_above)
         cells = np.minimum((index - low) * (_GRID / (high - low)), _GRID - 1).astype(np.intp)
         quantiles, open_ = known[cells], np.flatnonzero(known[cells] != known[cells + 1])

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit, log_expit
 
 from sgdyn._base.types import Flags, Floats, Integers
-from sgdyn.counts.families.distribution import LOG_NEGLIGIBLE, AlongIndex, Distribution
+from sgdyn.counts.families.distribution import LOG_NEGLIGIBLE, Coordinates, Distribution
 from sgdyn.counts.numerics.jets import Jet
 
 # Log odds of an extra zero at which there is exactly none. Even a chance of 1e-13 would change a
@@ -45,6 +45,9 @@ class Linked(Modified):
         if not (derivatives and self.width):
             return self.base.take(rows)
         return Linked(self.base.take(rows, True), [jet.take(rows) for jet in self.inner])
+
+    def coordinates(self) -> Coordinates:
+        return self.base.coordinates()
 
     def logpmf(self, counts: Floats) -> Jet:
         return self.lift(self.base.logpmf(counts))
@@ -87,9 +90,9 @@ class Truncated(Modified):
         zero, rest = (jet if base.width else Jet(jet.data[:1], 0) for jet in self._zero_and_rest)
         return type(self)(base, (zero.take(rows), rest.take(rows)))
 
-    def along_index(self) -> AlongIndex | None:
-        along = self.base.along_index()
-        return along and (along[0], lambda index: Truncated(along[1](index)))
+    def coordinates(self) -> Coordinates:
+        points, law_at = self.base.coordinates()
+        return points, lambda at: Truncated(law_at(at))
 
     def logpmf(self, counts: Floats) -> Jet:
         return (self.base.logpmf(counts) - self.zero_and_rest[1]).where(counts > 0, -np.inf)
@@ -143,6 +146,12 @@ class Inflated(Modified):
 
     def take(self, rows: slice | Integers, derivatives: bool = False) -> Self:
         return type(self)(self.base.take(rows, derivatives), self._log_odds[rows])
+
+    def coordinates(self) -> Coordinates:
+        (points, law_at), log_odds = self.base.coordinates(), self._log_odds
+        if (log_odds == log_odds[0]).all():
+            return points, lambda at: Inflated(law_at(at), np.full(at.shape[1], log_odds[0]))
+        return np.vstack([points, log_odds]), lambda at: Inflated(law_at(at[:-1]), at[-1])
 
     def logpmf(self, counts: Floats) -> Jet:
         return self._mix(self.base.logpmf(counts), counts == 0)

@@ -9,13 +9,10 @@ from sgdyn._base.types import Floats
 from sgdyn._native import tail_kernels
 from sgdyn.counts.numerics.interpolation import interpolate
 from sgdyn.counts.numerics.jets import Jet
-from sgdyn.counts.numerics.surfaces import Surface
+from sgdyn.counts.numerics.surfaces import LEAST_ROWS, in_most_rows
 
 _INTERPOLATION_TOLERANCE = 1e-13  # relative, and a little above the sums' own rounding
 _LEAST_RUN = 16  # shorter runs of one shape are not worth a call each
-# A grid across shapes has hundreds of nodes, and pays if it serves a few times as many rows.
-_LEAST_SURFACE_ROWS, _ROWS_PER_NODE = 1000, 3
-_OUTLYING = 0.005  # the share of rows left off each side of that grid
 _TINY = 1e-300  # stands for 0 in a logarithm
 
 
@@ -86,22 +83,12 @@ def across_shapes(
 
     The rows are along the last axis.
     """
-    places, surface = np.array([points, np.log(shape)]), None
-    if len(points) >= _LEAST_SURFACE_ROWS and np.isfinite(places).all():
-        # A few outlying rows would stretch the grid, and cost less by themselves.
-        box = np.quantile(places, [_OUTLYING, 1 - _OUTLYING], axis=1)
-        most = len(points) / _ROWS_PER_NODE
-        if np.ptp(box, axis=0).all():
-            surface = Surface.within(
-                lambda at: function(at[0], np.exp(at[1])), box, tolerance, most
-            )
-    if surface is None:
-        return function(points, shape)
-    outside = ((box[0] > places.T) | (box[1] < places.T)).any(axis=1)
-    exact = function(points[outside], shape[outside])
-    values = surface(places).reshape(*exact.shape[:-1], -1)
-    values[..., outside] = exact
-    return values
+    return in_most_rows(
+        lambda at: function(at[0], np.exp(at[1])),
+        lambda rows: function(points[rows], shape[rows]),
+        np.array([points, np.log(shape)]),
+        tolerance,
+    )
 
 
 def _varied_cumulants(log_mu: Floats, shape: Floats, rate: float, derivatives: bool) -> Floats:
@@ -112,7 +99,7 @@ def _varied_cumulants(log_mu: Floats, shape: Floats, rate: float, derivatives: b
         sizes = np.maximum(np.abs(data[:, :1]), _TINY)
         return np.concatenate([np.log(sizes), data[:, 1:] / sizes], axis=1)
 
-    if len(shape) < _LEAST_SURFACE_ROWS:
+    if len(shape) < LEAST_ROWS:
         return tail_kernels.gamma_count_cumulant_jets(log_mu, shape, rate, derivatives)
     # As in `_tolerances`, the derivatives follow the values.
     tolerance = np.tile([_INTERPOLATION_TOLERANCE, *[np.inf] * (6 * derivatives)], 3)

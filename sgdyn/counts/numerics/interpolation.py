@@ -14,7 +14,9 @@ _POINTS_IN_CACHE = 4096  # whose polynomials fit in the processor's cache togeth
 
 
 def interpolate(
-    function: Callable[[Floats], Floats], points: Floats, tolerance: Callable[[Floats], Floats]
+    function: Callable[[Floats], Floats],
+    points: Floats,
+    tolerance: Callable[[Floats], Floats | float],
 ) -> Floats:
     """Return a smooth function's values, with the finite `points` along the last axis.
 

@@ -18,6 +18,9 @@ _FIRST_NODES = 8  # along each axis; enough to see how fast the coefficients fal
 _SPARE_NODES = 2  # beyond those that this rate of fall calls for
 _MOST_GROWTH = 2.5  # of an axis in one round, since a rate from few coefficients may mislead
 _CELLS_IN_CACHE = 2**16  # of partial sums, which bounds the points that are evaluated together
+# A grid has hundreds of nodes, and pays if it serves a few times as many rows.
+LEAST_ROWS, ROWS_PER_NODE = 1000, 3
+_OUTLYING = 0.005  # the share of rows that `in_most_rows` leaves off each side of its grid
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,15 @@ class Surface:
         tolerance: Floats | float,
         most_nodes: float,
         shares: Floats | float = 0.0,
+        like: Self | None = None,
     ) -> Self | None:
         """Refine a grid until the last coefficients are within a tolerance, one a value.
 
-        A value's tolerance grows by its share of its largest coefficient. Return None if that
-        would take too many nodes, or if a value is not finite.
+        A value's tolerance grows by its share of its largest coefficient. The first grid is `like`
+        a similar function's, if that is known. Return None if the grid would take too many nodes,
+        or if a value is not finite.
         """
-        sizes = np.full(box.shape[1], _FIRST_NODES)
+        sizes = like.sizes if like else np.full(box.shape[1], _FIRST_NODES)
         while prod(sizes.tolist()) <= most_nodes:
             surface = cls.through_grid(function, box, sizes)
             if not np.isfinite(surface.coefficients).all():
@@ -105,6 +110,32 @@ class Surface:
                 sums = np.einsum("...kn,kn->...n", sums, basis)
             values[:, part] = sums
         return values
+
+
+def in_most_rows(
+    on_grid: Function,
+    exact: Callable[[Integers], Floats],
+    points: Floats,
+    tolerance: Floats | float,
+) -> Floats:
+    """Return `exact` of all rows, which lie along the last axis, by interpolation if that pays.
+
+    `on_grid` is the same function of the rows' `points`.
+    """
+    rows, surface = np.arange(points.shape[1]), None
+    if len(rows) >= LEAST_ROWS and np.isfinite(points).all():
+        # A few outlying rows would stretch the grid, and cost less by themselves.
+        box = np.quantile(points, [_OUTLYING, 1 - _OUTLYING], axis=1)
+        if np.ptp(box, axis=0).all():
+            surface = Surface.within(on_grid, box, tolerance, len(rows) / ROWS_PER_NODE)
+    if surface is None:
+        return exact(rows)
+    is_outside = ((box[0] > points.T) | (box[1] < points.T)).any(axis=1)
+    outside = np.flatnonzero(is_outside | (rows == 0))  # one row at least, to show the shape
+    known = exact(outside)
+    values = surface(points).reshape(*known.shape[:-1], -1)
+    values[..., outside] = known
+    return values
 
 
 def _nodes_needed(excess: Floats, axis: int) -> float:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from sgdyn._base.types import Floats, Integers
 from sgdyn.counts.numerics.jets import Jet
-from sgdyn.counts.numerics.surfaces import Surface
+from sgdyn.counts.numerics.surfaces import ROWS_PER_NODE, Surface
 from sgdyn.sarmanov.data.count_rows import Rows
 from sgdyn.sarmanov.data.count_spec import CountSpec
 from sgdyn.sarmanov.predict.laws import Nudges, all_predictors
@@ -19,7 +19,6 @@ from sgdyn.sarmanov.predict.laws import Nudges, all_predictors
 _TOLERANCE = 1e-10  # about that of the sums and rectangles themselves
 # Slopes are printed as effects, and curvatures enter only those effects' standard errors.
 _SLOPE_SHARE, _BEND_SHARE = 1e-8, 1e-5
-_ROWS_PER_NODE = 3  # a grid pays if it has served, or will, this many times its own rows
 _MOST_NODES = 50_000  # a larger grid takes longer to evaluate in a row than the row itself
 _MARGIN = 0.03  # of a box's width, which leaves room for nudges
 _FIRST_ROWS = 5000  # unless a fifth of these repeat another, equal rows are not looked for
@@ -85,9 +84,11 @@ class AcrossRows:
         # After a failure only twice the work justifies another try.
         if self._asked < 2 * self._failed_at:
             return None
-        most = min(self._asked / _ROWS_PER_NODE, _MOST_NODES)
+        most = min(self._asked / ROWS_PER_NODE, _MOST_NODES)
+        # A nudge of a predictor that all rows share hardly changes the grid that they need.
+        like = next((each for each in self._surfaces.values() if each.box.shape == box.shape), None)
         try:
-            surface = Surface.within(on_grid, box + margin, _TOLERANCE, most, self._shares)
+            surface = Surface.within(on_grid, box + margin, _TOLERANCE, most, self._shares, like)
         except ValueError:  # a made-up row may be refused where no real one is
             surface = None
         if surface is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,13 +35,16 @@ _LETTERS_UPRIGHT = 30  # a panel has room for labels of this many letters in all
 def plot_correlation(
     spec: CountSpec,
     data: CountData,
-    average: Callable[[Predictor], Floats],
+    averages: Callable[[Predictor, Floats], Floats],
     by: str | Sequence[str] | None,
     pair: Sequence[str] | None,
     ax: Axes | None,
     fig: Figure | None,
 ) -> Figure:
-    """Plot the average correlation by some regressors. `average` gives it, with its two limits."""
+    """Plot the average correlation by some regressors.
+
+    `averages` takes the rows' shares in each average, and gives those with their two limits.
+    """
     if not spec.pairs:
         raise ValueError("This model has no dependence to plot.")
     positions, (rows, frame) = sorted(pair_positions(spec, pair)), _some_rows(spec, data)
@@ -56,9 +60,12 @@ def plot_correlation(
     found, predictor = [], Predictor(spec, rows, "correlation", only=positions)
     for name in names:
         places, is_curve = _places(sample[name], data.rows.weights)
-        at_each = (RegressorChanges(spec.layout, rows, frame, {name: x}).rows for x in places)
-        values = [average(predictor.on_rows(some)) for some in at_each]
-        found.append((places, is_curve, np.transpose(values)))
+        # One copy of the rows for each place, so that all share their tables and grids.
+        at_each = [RegressorChanges(spec.layout, rows, frame, {name: x}).rows for x in places]
+        designs = list(map(np.vstack, zip(*(some.designs for some in at_each), strict=True)))
+        copies = replace(rows.take(np.tile(np.arange(len(rows)), len(places))), designs=designs)
+        shares = np.kron(np.eye(len(places)), rows.weights / rows.weights.sum())
+        found.append((places, is_curve, averages(predictor.on_rows(copies), shares)))
 
     columns = min(len(names), 3)
     lines = -(-len(names) // columns)
