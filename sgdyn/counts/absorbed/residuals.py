@@ -77,25 +77,51 @@ class Residuals:
     def other_leverage(self) -> Floats:
         """The share that the other factors and the slopes take up besides.
 
-        Their parts add, less what the factors have in common. That is exact in a balanced panel,
-        and in any panel it sums to the number of parameters.
+        It is proportional to the row's mean. The shrunk one is taken, since the fitted one would
+        give the most leverage to the rows whose counts happened to be large.
         """
         if self.plain:
             return self.plain.other_leverage
-        levels, means = self.levels, self.means
-        per_event = np.zeros(levels.n_others)
+        leverage = self._variance_through_others(self.level_totals)
+        leverage *= self.cells.means
+        leverage *= self.unit
+        return np.maximum(np.minimum(leverage, 1 - self.own_share, out=leverage), 0, out=leverage)
+
+    def _variance_through_others(self, of_totals: list[Floats]) -> Floats:
+        """Return the variance that the other factors and the slopes give to each row's log mean.
+
+        `of_totals` holds the variances of `level_totals`. The factors' parts add, less what they
+        have in common. That is exact in a balanced panel, and in any panel it gives leverages that
+        sum to the number of parameters.
+        """
+        levels, means, totals = self.levels, self.means, self.level_totals
+        by_level = np.zeros(levels.n_others)
         for factor, places in levels.places.items():
-            per_event[places] = reciprocal(self.level_totals[factor])
+            by_level[places] = of_totals[factor] * reciprocal(totals[factor]) ** 2
         for overlap in self.overlaps:
             factor = next(k for k in overlap.factors if k != levels.main)
             sets = overlap.sets[overlap.factors.index(factor)]
-            totals = np.bincount(sets, self.level_totals[factor]).astype(float)[sets]
-            per_event[levels.places[factor]] += overlap.sign * reciprocal(totals)
-        slopes = (len(means.slopes) - len(means.flat)) / means.totals.sum()
-        leverage = levels.add_others(per_event, np.full(len(self.counts), slopes))
-        leverage *= means.fitted
-        leverage *= self.unit
-        return np.maximum(np.minimum(leverage, 1 - self.own_share, out=leverage), 0, out=leverage)
+            variances, sums = (
+                np.bincount(sets, each[factor])[sets] for each in (of_totals, totals)
+            )
+            by_level[levels.places[factor]] += overlap.sign * variances * reciprocal(sums) ** 2
+        n_slopes = len(means.slopes) - len(means.flat)
+        of_slopes = n_slopes * of_totals[levels.main].sum() / means.totals.sum() ** 2
+        return levels.add_others(by_level, np.full(len(self.counts), of_slopes))
+
+    def borrowed_excess(self) -> Floats:
+        """Return what to add to the b of `excess` if kappa is the same at every mean.
+
+        The slopes and the other factors' effects then take most of their error from the rows with
+        the largest means, and pass it on to all. `excess` allows only for rows like the row itself.
+        """
+        levels, shrunk = self.levels, self.cells.means
+        weighted = self.squared_weights * shrunk
+        main, others = levels.main_sums(weighted, shrunk), levels.other_sums(weighted, shrunk[None])
+        squares = self._variance_through_others(levels.by_factor(main, others[:, 0]))
+        linear = self._variance_through_others(self.level_totals) * self.unit
+        typical = np.divide(squares, linear, out=shrunk.copy(), where=linear > 0).clip(0)
+        return self.means.fitted * self.other_leverage * (typical - shrunk)
 
     @cached_property
     def squared_weights(self) -> Floats:

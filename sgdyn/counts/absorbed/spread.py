@@ -118,6 +118,7 @@ def _refined(residuals: Residuals, moments: Moments, spread: Spread) -> Spread:
         # total. They nearly are of the effect's efficient estimate, which plays down large rows.
         again = residuals.reweighted(1 / (1 + spread.dispersion * residuals.cells.means))
         moments = Moments(again.excess(), Cells(prior.shrink(again.means), weights))
+        moments.excess[1] += residuals.borrowed_excess()
         spread = _solve(moments, spread.equation, residuals)
     else:
         for _ in range(_ROUNDS):
@@ -131,7 +132,11 @@ def _refined(residuals: Residuals, moments: Moments, spread: Spread) -> Spread:
 
 
 def choose_spread(residuals: Residuals, equation: Equation) -> tuple[Spread, FamilyChoice]:
-    """Take the negative binomial or the double Poisson, as a fit without effects does."""
+    """Take the negative binomial or the double Poisson, whichever fits clearly better.
+
+    With a few rare events a level, neither does. An overdispersed count then gets the negative
+    binomial, since to take it only when it leads would report only the alphas that came out large.
+    """
     moments, cells, means = (
         Moments(residuals.excess(), residuals.cells),
         residuals.cells,
@@ -156,8 +161,13 @@ def choose_spread(residuals: Residuals, equation: Equation) -> tuple[Spread, Fam
         return float(sample.weights @ rows + used_up @ np.log(spread.variances(cells)) / 2)
 
     gain = adjusted_loglike(negbin) - adjusted_loglike(double)
-    choice = FamilyChoice(gain, double.is_held and double.dispersion < 1, False)
-    return _refined(residuals, moments, negbin if choice.is_negbin else double), choice
+    at_floor = double.is_held and double.dispersion < 1
+    choice = FamilyChoice(gain, at_floor, False, favoured=negbin.dispersion > 0)
+    if choice.is_negbin:
+        negbin = _refined(residuals, moments, negbin)
+        # Refining can take alpha to a limit, where it has no standard error.
+        choice = replace(choice, favoured=not negbin.is_held)
+    return negbin if choice.is_negbin else _refined(residuals, moments, double), choice
 
 
 def overdispersion_terms(residuals: Residuals) -> Floats:
