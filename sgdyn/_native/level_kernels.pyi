@@ -16,15 +16,12 @@ def main_sums(starts: Integers, weights: Floats, values: Floats) -> Floats: ...
 def excess(
     starts: Integers,
     counts: Floats,
-    fitted: Floats,
     shares: Floats,
-    squared_weights: Floats,
-    own: Floats,
+    weights: Floats,
+    units: Floats | None,
+    precisions: Floats | None,
     other: Floats,
-) -> Floats: ...
-def log_cells(
-    values: Floats, weights: Floats, low: float, high: float, width: float
-) -> tuple[Integers, Floats, Floats]: ...
+) -> tuple[Floats, Floats]: ...
 def products(
     starts: Integers,
     first: tuple[Floats, ...],

@@ -221,29 +221,47 @@ def curvature_times(
 
 
 def excess(
-    const Py_ssize_t[::1] starts, const double[::1] counts, const double[::1] fitted,
-    const double[::1] shares, const double[::1] squared_weights, const double[::1] own,
+    const Py_ssize_t[::1] starts, const double[::1] counts, const double[::1] shares,
+    const double[::1] weights, const double[::1] units, const double[::1] precisions,
     const double[::1] other,
 ):
-    """Return `Residuals.excess`, given each row's leverage through its `own` level and `other`."""
-    result = np.empty((2, counts.shape[0]))
-    cdef double[:, ::1] out = result
+    """Return `Residuals.excess`, and each main level's total as the precisions estimate it.
+
+    `other` is each row's leverage through all but its main level. `units` and `precisions` may be
+    None for ones.
+    """
+    results = np.empty((2, counts.shape[0])), np.empty(starts.shape[0] - 1)
+    cdef double[:, ::1] out = results[0]
+    cdef double[::1] totals = results[1]
+    cdef bint has_units = units is not None, has_precisions = precisions is not None
     cdef Py_ssize_t level, i
-    cdef double first, second, linear, quadratic, kept, gap
+    cdef double size, events, first, second, scale, precision, weight, unit
+    cdef double fitted, linear, quadratic, kept, gap
     with nogil:
-        for level in range(starts.shape[0] - 1):
-            first = second = 0
+        for level in range(totals.shape[0]):
+            size = events = first = second = 0
             for i in range(starts[level], starts[level + 1]):
-                first += squared_weights[i] * shares[i]
-                second += squared_weights[i] * shares[i] * shares[i]
+                precision = precisions[i] if has_precisions else 1.0
+                weight = weights[i] * precision
+                unit = units[i] * precision if has_units else precision
+                size += weight * shares[i]
+                events += weight * counts[i]
+                first += weight * unit * shares[i]
+                second += weight * unit * shares[i] * shares[i]
+            scale = 1 / size if size > 0 else 0.0
+            totals[level] = events * scale
+            first, second = first * scale * scale, second * scale * scale
             for i in range(starts[level], starts[level + 1]):
+                precision = precisions[i] if has_precisions else 1.0
+                unit = units[i] * precision if has_units else precision
+                fitted = shares[i] * totals[level]
                 # A fitted mean has the variance mu linear + kappa mu^2 quadratic.
                 linear, quadratic = shares[i] * first + other[i], second + other[i]
-                kept, gap = 1 - 2 * (own[i] + other[i]), counts[i] - fitted[i]
-                gap = gap * gap - fitted[i] * (kept + linear)
+                kept, gap = 1 - 2 * (unit * shares[i] * scale + other[i]), counts[i] - fitted
+                gap = gap * gap - fitted * (kept + linear)
                 out[0, i] = gap
-                out[1, i] = fitted[i] * (fitted[i] - linear) * (kept + quadratic) - quadratic * gap
-    return result
+                out[1, i] = fitted * (fitted - linear) * (kept + quadratic) - quadratic * gap
+    return results
 
 
 def products(
@@ -252,7 +270,8 @@ def products(
 ):
     """Return the products of two counts' residuals over `sizes`, and what they keep of the errors'.
 
-    Each count is given by its rows' counts, fitted means, shares, and leverages as in `excess`.
+    Each count is given by its rows' counts, fitted means and shares, and by their leverages through
+    their own main level and through all else.
     """
     cdef const double[::1] y1, fitted1, shares1, own1, other1, y2, fitted2, shares2, own2, other2
     y1, fitted1, shares1, own1, other1 = first

@@ -19,7 +19,6 @@ from sgdyn.counts.fit.estimate import Estimate
 from sgdyn.counts.joint.law import COPULA
 from sgdyn.sarmanov.bootstrap import SarmanovBootstrap
 from sgdyn.sarmanov.data import reading
-from sgdyn.sarmanov.data.absorbing import fit_panel
 from sgdyn.sarmanov.data.constraints import read_constraints, require_constrainable
 from sgdyn.sarmanov.data.count_data import MAXITER, CountData, absorb_effects, settle_choices
 from sgdyn.sarmanov.data.count_rows import Rows
@@ -225,8 +224,7 @@ class SarmanovCount(Model, results=(SarmanovResults, SarmanovBootstrap)):
             reading.check_rows(layout, rows, spec.equations)
             if layout.absorbed:
                 return self._adopt(*absorb_effects(spec, rows, frame, automatic))
-            data = CountData.prepare(spec, rows, frame)
-            return self._adopt(*settle_choices(spec, data, automatic))
+            return self._adopt(*settle_choices(spec, CountData(spec, rows, frame), automatic))
 
     def _adopt(self, spec: CountSpec, data: CountData | None) -> Self:
         counts = spec.count_names
@@ -558,10 +556,7 @@ class SarmanovCount(Model, results=(SarmanovResults, SarmanovBootstrap)):
         """
         spec, data = CountSpec.from_state(state), None
         if state["rows"] is not None:
-            with single_threaded_blas():
-                data = CountData.prepare(spec, Rows(**state["rows"]), state["variables"])
-                if spec.layout.absorbed:
-                    data = replace(data, panel=fit_panel(spec, data.rows))
+            data = CountData(spec, Rows(**state["rows"]), state["variables"])
         return cls._adopt(cls.__new__(cls), spec, data)
 
 

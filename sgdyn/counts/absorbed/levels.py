@@ -41,9 +41,11 @@ class Levels:
         self.places = {factor: slice(*ends[k : k + 2]) for k, factor in enumerate(others)}
         self.others, self.n_others = self.codes[others] + ends[:-1, None], int(ends[-1])
 
-    def sort(self, values: np.ndarray) -> np.ndarray:
+    def sort(self, values: np.ndarray, copy: bool = False) -> np.ndarray:
         """Put values, with the rows along their last axis, in the order of the main factor."""
-        return np.ascontiguousarray(values) if self.order is None else values.take(self.order, -1)
+        if self.order is not None:
+            return values.take(self.order, -1)
+        return values.copy() if copy else np.ascontiguousarray(values)
 
     def main_sums(self, weights: Floats, values: Floats) -> Floats:
         """Sum weighted values within each main level."""
@@ -88,12 +90,14 @@ class Levels:
 
     def nested_in(self, clusters: Integers) -> list[int]:
         """Return the factors of which each level lies in one of the sorted rows' clusters."""
-        nested = []
-        for factor, (codes, size) in enumerate(zip(self.codes, self.sizes, strict=True)):
-            of_level = np.empty(size, clusters.dtype)
-            of_level[codes] = clusters
-            nested += [factor] * np.array_equal(of_level[codes], clusters)
-        return nested
+        return [k for k, codes in enumerate(self.codes) if is_constant_within(clusters, codes)]
+
+
+def is_constant_within(values: np.ndarray, codes: Integers) -> bool:
+    """Tell whether all the rows of each level have one value, but for rounding."""
+    of_level = np.zeros(codes.max() + 1, values.dtype)
+    of_level[codes] = values
+    return np.allclose(of_level[codes], values, rtol=1e-12, atol=0)
 
 
 def reciprocal(totals: Floats) -> Floats:

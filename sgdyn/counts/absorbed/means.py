@@ -81,7 +81,10 @@ def fit_means(
     maxiter: int,
     start: Means | None = None,
 ) -> Means:
-    """Fit sorted rows, whose `design` has shape (slopes, rows), or raise `Unidentified`."""
+    """Fit sorted rows, or raise `Unidentified`.
+
+    `design` has shape (slopes, rows). It alone is in the user's order, which saves a copy.
+    """
     with np.errstate(all="ignore"):
         return _Newton(levels, design, counts, weights, offset, start).run(maxiter)
 
@@ -106,7 +109,7 @@ class _Newton:
         self._weights = weights
         if (empty := self._other_totals == 0).any():
             self._weights = weights * (levels.add_others(1.0 * empty, 0 * weights) == 0)
-        self._within, self._shares = design.copy(), np.empty(len(counts))
+        self._within, self._shares = levels.sort(design, copy=True), np.empty(len(counts))
         self._level_means = np.zeros((self._size, len(self._totals)))  # taken out of `_within`
         lanes = level_kernels.LANES
         # The regressions of step 2: a column for each regressor, and then the residuals'
@@ -129,7 +132,9 @@ class _Newton:
             self._objective = self._evaluate(levels.add_others(step, self._index))
 
     def _exact_index(self) -> Floats:
-        index = self._levels.add_others(self._effects, self._slopes @ self._design)
+        index = self._levels.add_others(
+            self._effects, self._levels.sort(self._slopes @ self._design)
+        )
         return index if self._offset is None else index + self._offset
 
     def _evaluate(self, index: Floats) -> float:
@@ -187,7 +192,7 @@ class _Newton:
             sums = gram_kernels.assemble(
                 [self._within], residuals[None], curvatures[None, None], np.array([len(residuals)])
             )
-            gradient, information = sums[0][0], np.triu(sums[1][0]) + np.triu(sums[1][0], 1).T
+            gradient, information = sums[0][0], sums[1][0]
         variation, targets = np.diag(information), np.zeros_like(self._regressions)
         if levels.n_others:
             diagonal = levels.other_sums(self._row_totals, self._portions[None])[:, 0]

@@ -37,7 +37,7 @@ class PanelRows:
 
     levels: Levels
     counts: Floats  # shape (counts, rows)
-    designs: list[Floats]  # one a count, without the intercept
+    designs: list[Floats]  # one a count, without the intercept, and alone in the user's order
     offsets: list[Floats | None]
     weights: Floats
     unit: Floats | float  # the weight of one observation in each row; see `WeightedRows`

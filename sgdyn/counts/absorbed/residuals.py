@@ -5,9 +5,8 @@ residuals are too small. So every square or product of them is compared with its
 which is exact for the main factor and allows for the other factors and the slopes by leverage.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
@@ -26,7 +25,6 @@ class Residuals:
     means: Means
     counts: Floats
     unit: Floats | float
-    plain: "Residuals | None" = None  # those from which these were `reweighted`
 
     @property
     def values(self) -> Floats:
@@ -80,8 +78,6 @@ class Residuals:
         It is proportional to the row's mean. The shrunk one is taken, since the fitted one would
         give the most leverage to the rows whose counts happened to be large.
         """
-        if self.plain:
-            return self.plain.other_leverage
         leverage = self._variance_through_others(self.level_totals)
         leverage *= self.cells.means
         leverage *= self.unit
@@ -116,12 +112,20 @@ class Residuals:
         the largest means, and pass it on to all. `excess` allows only for rows like the row itself.
         """
         levels, shrunk = self.levels, self.cells.means
-        weighted = self.squared_weights * shrunk
-        main, others = levels.main_sums(weighted, shrunk), levels.other_sums(weighted, shrunk[None])
-        squares = self._variance_through_others(levels.by_factor(main, others[:, 0]))
-        linear = self._variance_through_others(self.level_totals) * self.unit
-        typical = np.divide(squares, linear, out=shrunk.copy(), where=linear > 0).clip(0)
-        return self.means.fitted * self.other_leverage * (typical - shrunk)
+        squared = shrunk * shrunk
+        main = levels.main_sums(self.squared_weights, squared)
+        others = levels.other_sums(self.squared_weights, squared[None])[:, 0]
+        del squared
+        # The mean of the rows that the error comes from is the ratio of its two parts.
+        typical = self._variance_through_others(levels.by_factor(main, others))
+        linear = self._variance_through_others(self.level_totals)
+        linear *= self.unit
+        np.divide(typical, linear, out=typical, where=linear > 0)
+        np.maximum(typical, 0, out=typical)
+        typical -= shrunk
+        typical *= self.other_leverage
+        typical *= self.means.fitted
+        return typical
 
     @cached_property
     def squared_weights(self) -> Floats:
@@ -146,32 +150,17 @@ class Residuals:
     @cached_property
     def cells(self) -> Cells:
         """The rows' shrunk means."""
-        return Cells(self.prior.shrink(self.means), self.means.weights)
+        return Cells(self.prior.shrink(self.means.totals), self.means.weights)
 
-    def reweighted(self, precisions: Floats) -> Self:
-        """Return the residuals from main effects that weight each row by its precision."""
-        levels, means = self.levels, self.means
-        weights = means.weights * precisions
-        shares = levels.spread(reciprocal(levels.main_sums(weights, means.shares)))
-        shares *= means.shares
-        totals = levels.main_sums(weights, self.counts)
-        fitted = shares * levels.spread(totals)
-        means = replace(means, weights=weights, shares=shares, totals=totals, fitted=fitted)
-        return replace(self, means=means, unit=self.unit * precisions, plain=self)
-
-    def excess(self) -> Floats:
+    def excess(self, precisions: Floats | None = None) -> tuple[Floats, Floats]:
         """Return two values a row, a and b, such that a - kappa b has an expectation of 0.
 
         The count's variance is mu + kappa mu^2. So a is the squared residual less its expectation
         for a Poisson count, and under that law its level's sum has mean 0 whatever the total.
+
+        With `precisions` the residuals are from main effects that weight each row by its own. The
+        main levels' totals under those effects are returned too.
         """
-        means = self.means
-        return level_kernels.excess(
-            self.levels.starts,
-            self.counts,
-            means.fitted,
-            means.shares,
-            self.squared_weights,
-            self.own_share,
-            self.other_leverage,
-        )
+        means, units = self.means, self.unit if isinstance(self.unit, np.ndarray) else None
+        rows = self.counts, means.shares, means.weights, units, precisions, self.other_leverage
+        return level_kernels.excess(self.levels.starts, *rows)

@@ -66,6 +66,8 @@ class Prior:
 
     levels: Levels
     frequencies: Floats  # of the rows, and 0 for those that are separated
+    shares: Floats  # of the rows in their main levels' totals
+    sizes: Floats  # takes a main level's weighted total to its number of events
     expected: Floats  # each main level's total, were all the effects equal
     variation: float  # the effects' variance over their squared mean
 
@@ -82,18 +84,17 @@ class Prior:
         likelihood = CountLikelihood(sample, [Equation(NegativeBinomial)])
         intercept, variation = fit_margin(likelihood, REFIT_ITERATIONS, final=False)[0].x
         expected[has_rows] = np.exp(intercept + logs)
-        return cls(levels, frequencies, expected, variation)
+        return cls(levels, frequencies, means.shares, sizes, expected, variation)
 
-    def shrink(self, means: Means, noise: Floats | None = None) -> Floats:
-        """Return each row's shrunk mean.
+    def shrink(self, fitted_totals: Floats, noise: Floats | None = None) -> Floats:
+        """Return each row's shrunk mean, given the main levels' weighted totals.
 
         `noise` is each main level's ratio of variance to mean, for a family in which that is
         nearly constant. The result is then the mean at which to take its kappa, which falls as
         the mean rises: about the posterior's harmonic mean.
         """
         expected, variation = self.expected, self.variation
-        sizes = self.levels.main_sums(self.frequencies, means.shares)
-        events = sizes * means.totals
+        events = self.sizes * fitted_totals
         if noise is None:
             totals = expected * (1 + variation * events) / (1 + variation * expected)
         else:
@@ -105,8 +106,8 @@ class Prior:
             doubt = variation * noise / (noise + variation * events)  # the posterior's variation
             # Below a total of about 1, kappa levels off and the two kinds of mean give the same.
             totals /= 1 + doubt * totals / (totals + 1)
-        rows = self.levels.spread(totals * reciprocal(sizes))
-        rows *= means.shares
+        rows = self.levels.spread(totals * reciprocal(self.sizes))
+        rows *= self.shares
         return rows
 
     def noise(self, cells: Cells, variances: Floats) -> Floats:

@@ -9,7 +9,8 @@ first solution shows how far, and `_refined` takes that out.
 """
 
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.optimize import brentq
@@ -31,17 +32,16 @@ _FIRST_ALPHA = 0.1  # its first stop, in a family that is the Poisson at 0
 _ROUNDS = 2  # of refining the shrunk means; a third moves the dispersion by less than its error
 
 
-@dataclass(frozen=True)
-class Moments:
-    """The rows' a and b, shape (2, rows), and the cells in which they are summed."""
+class Moments(NamedTuple):
+    """All that the moment equation needs of the rows."""
 
-    excess: Floats
-    cells: Cells
+    logs: Floats  # of each cell's mean
+    sums: Floats  # each cell's weighted sums of a and b, shape (2, cells)
 
-    @cached_property
-    def sums(self) -> Floats:
-        """Each cell's weighted sums of a and b."""
-        return self.cells.sums(self.excess)
+    @classmethod
+    def of(cls, excess: Floats, cells: Cells) -> Self:
+        """Sum the rows' a and b."""
+        return cls(cells.logs, cells.sums(excess))
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Spread:
     is_held: bool = True  # whether it stopped at a limit, or there is none to estimate
     influences: Floats | None = None  # how far one unit of each row's weight moves it
 
-    def law(self, cells: Cells, derivatives: bool = False) -> Distribution:
+    def law(self, cells: Cells | Moments, derivatives: bool = False) -> Distribution:
         """Return the law at each cell's mean."""
         dispersion = np.array([self.dispersion])
         return self.equation.family_law(cells.logs, dispersion, {}, derivatives, False)
@@ -75,7 +75,7 @@ class Spread:
 
         The value is positive if the dispersion should rise.
         """
-        means, variance = np.exp(moments.cells.logs), self.law(moments.cells, True).variance()
+        means, variance = np.exp(moments.logs), self.law(moments, True).variance()
         kappas, slopes = (variance.value - means) / means**2, variance.gradient[1] / means**2
         importance = np.nan_to_num(slopes * (means / variance.value) ** 2, False, 0, 0, 0)
         weights = np.array([importance, -importance * kappas])
@@ -86,8 +86,8 @@ def fit_spread(residuals: Residuals, equation: Equation) -> Spread:
     """Estimate a family's dispersion."""
     if not equation.family.dispersion_names:
         return Spread(equation)
-    moments = Moments(residuals.excess(), residuals.cells)
-    return _refined(residuals, moments, _solve(moments, equation, residuals))
+    moments = Moments.of(residuals.excess()[0], residuals.cells)
+    return _refined(residuals, _solve(moments, equation, residuals))
 
 
 def _solve(moments: Moments, equation: Equation, residuals: Residuals) -> Spread:
@@ -110,25 +110,25 @@ def _solve(moments: Moments, equation: Equation, residuals: Residuals) -> Spread
     return replace(spread, is_held=not spread.equate(moments)[1] > 0)
 
 
-def _refined(residuals: Residuals, moments: Moments, spread: Spread) -> Spread:
+def _refined(residuals: Residuals, spread: Spread) -> Spread:
     """Solve again, with the cells that a first solution calls for, and add the rows' influences."""
-    prior, weights = residuals.prior, residuals.means.weights
+    prior, means, cells = residuals.prior, residuals.means, residuals.cells
     if spread.equation.family is NegativeBinomial:
         # Here kappa is the same at any mean, but the residuals are not independent of the level's
         # total. They nearly are of the effect's efficient estimate, which plays down large rows.
-        again = residuals.reweighted(1 / (1 + spread.dispersion * residuals.cells.means))
-        moments = Moments(again.excess(), Cells(prior.shrink(again.means), weights))
-        moments.excess[1] += residuals.borrowed_excess()
-        spread = _solve(moments, spread.equation, residuals)
+        excess, totals = residuals.excess(1 / (1 + spread.dispersion * cells.means))
+        excess[1] += residuals.borrowed_excess()
+        cells = Cells(prior.shrink(totals), means.weights)
+        spread = _solve(moments := Moments.of(excess, cells), spread.equation, residuals)
     else:
+        excess, totals = residuals.excess()
         for _ in range(_ROUNDS):
-            noise = prior.noise(moments.cells, spread.variances(moments.cells))
-            moments = Moments(moments.excess, Cells(prior.shrink(residuals.means, noise), weights))
-            spread = _solve(moments, spread.equation, residuals)
+            noise = prior.noise(cells, spread.variances(cells))
+            cells = Cells(prior.shrink(totals, noise), means.weights)
+            spread = _solve(moments := Moments.of(excess, cells), spread.equation, residuals)
     _, information, by_cell = spread.equate(moments)
     pulls = np.ascontiguousarray(by_cell.T) * (0 if spread.is_held else 1 / information)
-    influences = level_kernels.level_products(moments.cells.of_rows, pulls, moments.excess)
-    return replace(spread, influences=influences)
+    return replace(spread, influences=level_kernels.level_products(cells.of_rows, pulls, excess))
 
 
 def choose_spread(residuals: Residuals, equation: Equation) -> tuple[Spread, FamilyChoice]:
@@ -137,40 +137,41 @@ def choose_spread(residuals: Residuals, equation: Equation) -> tuple[Spread, Fam
     With a few rare events a level, neither does. An overdispersed count then gets the negative
     binomial, since to take it only when it leads would report only the alphas that came out large.
     """
-    moments, cells, means = (
-        Moments(residuals.excess(), residuals.cells),
-        residuals.cells,
-        residuals.means,
-    )
+    moments = Moments.of(residuals.excess()[0], residuals.cells)
     negbin, double = (
         _solve(moments, replace(equation, family=family), residuals)
         for family in (NegativeBinomial, DoublePoisson)
     )
-    live = slice(None) if residuals.live.all() else residuals.live
-    given = {"mean": np.log(means.fitted[live])[None]}
-    sample = WeightedRows(residuals.counts[live][None], [given], means.weights[live])
-    (used_up,) = cells.sums(
-        ((residuals.own_share + residuals.other_leverage) * residuals.live)[None]
-    )
-
-    def adjusted_loglike(spread: Spread) -> float:
-        """Cox and Reid's, as in `leverage`."""
-        rows = CountLikelihood(sample, [spread.equation]).row_loglikes(
-            np.array([1, spread.dispersion])
-        )
-        return float(sample.weights @ rows + used_up @ np.log(spread.variances(cells)) / 2)
-
-    gain = adjusted_loglike(negbin) - adjusted_loglike(double)
+    gain = _likelihood_gain(residuals, negbin, double)
     at_floor = double.is_held and double.dispersion < 1
     choice = FamilyChoice(gain, at_floor, False, favoured=negbin.dispersion > 0)
     if choice.is_negbin:
-        negbin = _refined(residuals, moments, negbin)
+        negbin = _refined(residuals, negbin)
         # Refining can take alpha to a limit, where it has no standard error.
         choice = replace(choice, favoured=not negbin.is_held)
-    return negbin if choice.is_negbin else _refined(residuals, moments, double), choice
+    return negbin if choice.is_negbin else _refined(residuals, double), choice
+
+
+def _likelihood_gain(residuals: Residuals, first: Spread, second: Spread) -> float:
+    """Return one family's lead over another in Cox and Reid's log-likelihood; see `leverage`."""
+    cells, means = residuals.cells, residuals.means
+    (used_up,) = cells.sums(
+        ((residuals.own_share + residuals.other_leverage) * residuals.live)[None]
+    )
+    live = slice(None) if residuals.live.all() else residuals.live
+    given = {"mean": np.log(means.fitted[live])[None]}
+    sample = WeightedRows(residuals.counts[live][None], [given], means.weights[live])
+
+    def adjusted_loglike(spread: Spread) -> float:
+        likelihood = CountLikelihood(sample, [spread.equation])
+        plain = sample.weights @ likelihood.row_loglikes(np.array([1, spread.dispersion]))
+        return float(plain + used_up @ np.log(spread.variances(cells)) / 2)
+
+    return adjusted_loglike(first) - adjusted_loglike(second)
 
 
 def overdispersion_terms(residuals: Residuals) -> Floats:
     """Return each row's score for a variance above the mean by a constant factor."""
     cells = residuals.cells
-    return residuals.excess()[0] * (np.exp(-cells.logs) / 2).take(cells.of_rows)
+    (surplus, _), _ = residuals.excess()
+    return surplus * (np.exp(-cells.logs) / 2).take(cells.of_rows)

@@ -14,7 +14,7 @@ from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._base.wording import first_columns, list_names
 from sgdyn.sarmanov.data.count_rows import Rows
 
-MOST_FACTORS = 3
+MOST_FACTORS = 3  # `Levels.overlaps` counts the free effects of no more than that
 FactorColumns = list[str]  # the columns whose combinations are its levels
 
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from sgdyn._base.checks import show
-from sgdyn._base.types import Floats, Integers
+from sgdyn._base.types import Floats
 from sgdyn._base.wording import list_names
 from sgdyn.counts.absorbed.deconvolution import LevelTotals
 from sgdyn.counts.absorbed.errors import level_variances
-from sgdyn.counts.absorbed.levels import Levels
+from sgdyn.counts.absorbed.levels import Levels, is_constant_within
 from sgdyn.counts.absorbed.means import Unidentified
 from sgdyn.counts.absorbed.panel import PanelFit, PanelRows
 from sgdyn.counts.absorbed.residuals import Residuals
@@ -25,7 +25,7 @@ def fit_panel(spec: CountSpec, rows: Rows, automatic: Sequence[int] = ()) -> Pan
     assert rows.levels is not None
     levels = Levels(np.ascontiguousarray(rows.levels.T))
     # A formula puts the intercept first.
-    designs = [levels.sort(design[:, 1:].T) for design in rows.designs]
+    designs = [design[:, 1:].T for design in rows.designs]
     offsets: list[Floats | None] = []
     for offset, exposure in zip(rows.offsets, rows.exposures, strict=True):
         if exposure is not None:
@@ -124,25 +124,19 @@ def _explain(spec: CountSpec, panel: PanelRows, failure: Unidentified) -> str:
     position, column = failure.position, failure.columns[0]
     name, values = (
         show(spec.layout.regressors(position)[1 + column]),
-        panel.designs[position][column],
+        panel.levels.sort(panel.designs[position][column]),
     )
     rest = [show(spec.layout.regressors(position)[1 + place]) for place in failure.columns[1:]]
     advice = f"Leave it out{f', and also {list_names(rest, 2)}' * bool(rest)}."
     factors = list(zip(spec.layout.absorbed.names, panel.levels.codes, strict=True))
     for factor, codes in factors:
-        if _is_constant_within(values, codes):
+        if is_constant_within(values, codes):
             return (
                 f"{name} is constant within each {show(factor)}, whose effects absorb it. {advice}"
             )
     for factor, codes in factors:
         live = (np.bincount(codes, panel.counts[position]) > 0)[codes]
-        if _is_constant_within(values[live], codes[live]):
+        if is_constant_within(values[live], codes[live]):
             count = show(spec.count_names[position])
             return f"{name} varies only in each {show(factor)} whose {count} is always 0. {advice}"
     return f"{name} is collinear with the absorbed effects and any regressors before it. {advice}"
-
-
-def _is_constant_within(values: Floats, codes: Integers) -> bool:
-    of_level = np.zeros(codes.max() + 1)
-    of_level[codes] = values
-    return np.allclose(of_level[codes], values, rtol=1e-12, atol=0)

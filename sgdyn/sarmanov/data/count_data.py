@@ -55,7 +55,8 @@ class CountData:
     rows: Rows  # as the user gave them
     frame: pd.DataFrame | None  # the formulas' table, for clusters by name and a variable's effect
     separate: Separate | None = None  # each count's own fit, if a choice needed it
-    panel: PanelFit | None = None  # the same with absorbed effects
+    # The same with absorbed effects. It is empty in a model that was loaded, until `panel` is read.
+    _panel_fit: list[PanelFit] = field(default_factory=list)
     # The rows as the likelihood takes them, once something has needed it; a fit with absorbed
     # effects does not. Copies with other options share the list.
     _laid_out: list[_Working] = field(default_factory=list)
@@ -64,6 +65,14 @@ class CountData:
     def prepare(cls, spec: CountSpec, rows: Rows, frame: pd.DataFrame | None) -> Self:
         """Hold a specification's rows."""
         return cls(spec, rows, frame)
+
+    @property
+    def panel(self) -> PanelFit | None:
+        """Each count's own fit, if the model has absorbed effects."""
+        if self.spec.layout.absorbed and not self._panel_fit:
+            with single_threaded_blas():
+                self._panel_fit.append(fit_panel(self.spec, self.rows))
+        return self._panel_fit[0] if self._panel_fit else None
 
     @property
     def _working(self) -> _Working:
@@ -114,7 +123,7 @@ def absorb_effects(
     assert spec.layout.absorbed
     assert rows.levels is not None
     rows = spec.layout.absorbed.attach(rows, rows.levels.T)
-    return spec, CountData(spec, rows, frame, panel=panel)
+    return spec, CountData(spec, rows, frame, _panel_fit=[panel])
 
 
 def settle_choices(

@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 
 from sgdyn._base.checks import align, refuse_respellings, require_choice, show
 from sgdyn._base.types import Floats, Integers
+from sgdyn._base.wording import counted
 from sgdyn.counts.fit.clusters import Clusters, small_sample_factor
 from sgdyn.counts.fit.estimate import Estimate
 from sgdyn.counts.fit.scores import Scores, measure_scores, trusting_the_model
@@ -106,7 +107,7 @@ class Covariance:
         if self.df + 1 < _FEW_CLUSTERS:
             yield (
                 f"The standard errors rest on only {self.df + 1:.0f} clusters, so p-values and "
-                f"intervals use Student's t with {self.df:.0f} degree{'s' * (self.df > 1)} of "
+                f"intervals use Student's t with {counted(int(self.df), 'degree')} of "
                 "freedom. They take the clusters as independent: if the same firms or people recur "
                 "in several, cluster on those too."
             )
