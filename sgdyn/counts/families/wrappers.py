@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import expit, log_expit
+from pandas.util import cache_readonly
+from scipy.special import expit
 
 from sgdyn._base.types import Flags, Floats, Integers
+from sgdyn._native import count_kernels
 from sgdyn.counts.families.distribution import LOG_NEGLIGIBLE, Coordinates, Distribution
 from sgdyn.counts.numerics.jets import Jet
 
@@ -133,12 +135,14 @@ class Inflated(Modified):
 
     def __init__(self, base: Distribution, log_odds: Floats) -> None:
         super().__init__(base)
-        self._log_odds = log_odds = np.where(log_odds < NO_INFLATION + 1e-6, -np.inf, log_odds)
+        self._log_odds = np.where(log_odds < NO_INFLATION + 1e-6, -np.inf, log_odds)
         self.width += bool(base.width)
-        odds = Jet.predictor(log_odds, base.width, self.width)
-        chance, rest = expit(log_odds), expit(-log_odds)
-        self._extra = odds.compose(log_expit(log_odds), rest, -chance)
-        self.log_base_share = odds.compose(log_expit(-log_odds), -chance, rest)
+
+    @cache_readonly
+    def log_base_share(self) -> Jet:
+        """The log chance that a count is no extra zero."""
+        certain = Jet.constant(np.zeros(len(self)), self.base.width)
+        return self._mix(certain, np.zeros(len(self), bool))
 
     def lift(self, jet: Jet) -> Jet:
         """Append the log odds to the predictors."""
@@ -171,7 +175,9 @@ class Inflated(Modified):
 
     def variance(self) -> Jet:
         variance, mean = self.lift(self.base.variance()), self.lift(self.base.mean())
-        return (variance + mean * mean * self._extra.exp()) * self.log_base_share.exp()
+        impossible = Jet.constant(np.full(len(self), -np.inf), self.base.width)
+        extra = self._mix(impossible, np.ones(len(self), bool))
+        return (variance + mean * mean * extra.exp()) * self.log_base_share.exp()
 
     def span(self, log_negligible: Floats | float = LOG_NEGLIGIBLE) -> tuple[Floats, Floats]:
         """Return 0 and the base's upper end, which may lie beyond a gap."""
@@ -184,5 +190,6 @@ class Inflated(Modified):
         return np.column_stack([np.zeros(len(self)), counts]), mass
 
     def _mix(self, log_mass: Jet, holds_zero: Flags) -> Jet:
-        scaled = self.lift(log_mass) + self.log_base_share
-        return scaled.logaddexp(self._extra).where(holds_zero, scaled)
+        """Carry the base's log chance of an event over to the mixture."""
+        data, flags = np.ascontiguousarray(log_mass.data), holds_zero.view(np.uint8)
+        return Jet(count_kernels.inflate_jets(data, self._log_odds, flags), self.width)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from sgdyn._base.types import Floats, Integers
+from sgdyn.counts.families.equation import log_shift
 from sgdyn.counts.numerics.jets import Jet
 from sgdyn.counts.numerics.surfaces import ROWS_PER_NODE, Surface
 from sgdyn.sarmanov.data.count_rows import Rows
@@ -110,7 +111,7 @@ class AcrossRows:
                 is_offset = equation.by_mean or equation.family.exposure_scales_mu
                 if "exposure" in given and not is_offset:
                     return None
-                values = values + given.get("offset", 0) + np.log(given.get("exposure", 1))
+                values = values + log_shift(given)
             if not np.isfinite(values).all():
                 return None
             linear[place] = values

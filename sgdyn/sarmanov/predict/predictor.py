@@ -11,6 +11,7 @@ import pandas as pd
 from sgdyn._base.checks import align, require_choice, show, to_floats
 from sgdyn._base.types import Floats
 from sgdyn.counts.families.distribution import Distribution
+from sgdyn.counts.families.equation import log_shift
 from sgdyn.counts.families.parts import PARTS
 from sgdyn.counts.joint.events import Event
 from sgdyn.counts.joint.law import COPULA, JointLaw, SarmanovLaw
@@ -198,8 +199,7 @@ class Predictor:
 
     def _linear(self, params: Floats, position: int) -> Floats:
         block, given = self.spec.predictors(position)[0], self.rows.regressors(position, {})
-        shift = given.get("offset", 0.0) + np.log(given.get("exposure", 1.0))
-        return self.rows.design(block.design) @ params[block.params] + shift
+        return self.rows.design(block.design) @ params[block.params] + log_shift(given)
 
     def label(self, values: Floats, index: pd.Index | None = None) -> Any:
         """Label predictions of the rows, or of what `index` names. One number is a Series."""
