@@ -149,7 +149,7 @@ def dispersion_test(
         clusters = record.errors.clusters(data)
         scores, covariance = overdispersion_scores(likelihood, positions, clusters)
     by_ratio = record.errors.trusts_model and not (
-        record.pairwise or record.adjusted or record.constraints or data.panel
+        record.pairwise or record.adjusted or record.constraints or spec.layout.absorbed
     )
     by_ratio &= not any(
         equation.varying and not equation.family.poisson_dispersion for equation in tested.values()

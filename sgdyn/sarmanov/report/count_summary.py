@@ -1,6 +1,6 @@
 """The tables and notes of a joint count summary."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,6 @@ from sgdyn.sarmanov.report.count_findings import Findings
 _FIRM_RATIO = 3  # a ratio has a nearly normal error once its denominator has a z above this
 _LARGE_MOVE = 2  # standard errors, about the half-width of a 95% interval
 
-# What the model's options add
-_SECTIONS: tuple[Callable[[Findings, float], Section], ...] = (describe_absorbed,)
-
 
 def summarize(
     found: Findings,
@@ -41,17 +38,17 @@ def summarize(
     spec = found.spec
     names = [*spec.labels, *spec.dependence_names, *spec.param_names]
     terms = TermFilter.checked(keep, drop, names)
-    sections = [describe(found, alpha) for describe in _SECTIONS]
+    absorbed = describe_absorbed(found, alpha)
     joint = len(spec.count_names) > 1
     title = title or ("Sarmanov Count Regression" if joint else "Count Regression")
-    tables: list[Table] = [Facts(_facts(found, sections), title)]
+    tables: list[Table] = [Facts(_facts(found, absorbed), title)]
     loose = _loose_dispersions(found)
     for position in range(len(spec.count_names)):
         tables.append(_count_table(found, position, alpha, eform, terms))
         if position in loose:
             tables.append(_scaled_coefficients(found, position, alpha, terms))
     tables += _dependence_tables(found, alpha, terms)
-    tables += [table for section in sections for table in section.tables]
+    tables += absorbed.tables
     if len(moved := _moved_coefficients(found)):
         title = "Coefficients that the dependence moves"
         style: dict[str, Any] = {"headers": {"gap": "gap in std err"}, "formats": {"gap": ".1f"}}
@@ -67,7 +64,7 @@ def summarize(
         _fit_notes,
     )
     written = [note for write in notes for note in write(found)]
-    written += [note for section in sections for note in section.notes]
+    written += absorbed.notes
     if eform:
         written.append(_eform_note(found))
     if any(table.folded for table in tables):
@@ -138,7 +135,7 @@ def _count_title(found: Findings, position: int) -> str:
     return f"{spec.count_names[position]} ({', '.join(parts)})"
 
 
-def _facts(found: Findings, sections: list[Section]) -> dict[str, Any]:
+def _facts(found: Findings, absorbed: Section) -> dict[str, Any]:
     spec = found.spec
     facts: dict[str, Any] = {"Observations": spec.nobs, "Rows dropped (missing)": spec.n_dropped}
     if len(spec.count_names) > 1:
@@ -151,8 +148,7 @@ def _facts(found: Findings, sections: list[Section]) -> dict[str, Any]:
     elif spec.pairs:
         facts["Invalid rows"] = found.dependence.invalid_rows
     facts |= found.error_facts
-    for section in sections:
-        facts |= section.facts
+    facts |= absorbed.facts
     if spec.weighted:
         facts["Weights"] = "yes"
     if n_constraints := len(found.fit.params) - found.fit.n_free:
