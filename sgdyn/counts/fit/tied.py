@@ -69,8 +69,8 @@ def fit_tied(
     """
     parameters, matrix = likelihood.parameters, likelihood.restrictions
     assert matrix is not None
-    own = ~matrix[:, parameters.dependence].any(axis=1)
-    tied = [k for k, block in enumerate(parameters.counts) if matrix[own, block].any()]
+    on_margins = ~matrix[:, parameters.dependence].any(axis=1)
+    tied = [k for k, block in enumerate(parameters.counts) if matrix[on_margins, block].any()]
     if not tied:
         return separate, matrix[:0]
     columns = np.r_[tuple(parameters.counts[k] for k in tied)]
@@ -78,12 +78,12 @@ def fit_tied(
         replace(likelihood.sample.select(tied), dependence=None),
         [likelihood.equations[k] for k in tied],
         n_jobs=likelihood.n_jobs,
-        restrictions=matrix[own][:, columns],
+        restrictions=matrix[on_margins][:, columns],
     )
     before = [separate.fits[k] for k in tied]
     limits = np.hstack([_limits(together, k, fit) for k, fit in enumerate(before)])
     start = np.concatenate([fit.rotation @ fit.solution.x for fit in before])
-    solution = _maximize(together, start, levels[own], limits, maxiter)
+    solution = _maximize(together, start, levels[on_margins], limits, maxiter)
     fits = _apart(together, solution, limits)
     endless = _endless_moves(together, fits)
     together = replace(together, restrictions=with_rows(together.restrictions, endless))
@@ -99,15 +99,15 @@ def fit_tied(
     return replace(separate, fits=every_fit), held
 
 
-def _limits(together: CountLikelihood, position: int, own: MarginFit) -> Floats:
+def _limits(together: CountLikelihood, position: int, alone: MarginFit) -> Floats:
     """Return a count's limits. What its own fit stopped at a cap stays there, unless restricted."""
     assert together.restrictions is not None
-    limits, first = margin_limits(own.likelihood), together.parameters.counts[position].start
-    separated = {found.role for found in own.separations}
+    limits, first = margin_limits(alone.likelihood), together.parameters.counts[position].start
+    separated = {found.role for found in alone.separations}
     for role, block in together.parameters.of_count(position).items():
         if role not in separated and not together.restrictions[:, block].any():
             within = slice(block.start - first, block.stop - first)
-            limits[:, within] = own.limits[:, within]
+            limits[:, within] = alone.limits[:, within]
     return limits
 
 
@@ -140,8 +140,8 @@ def _apart(together: CountLikelihood, solution: Solution, limits: Floats) -> lis
     fits = []
     for position, block in enumerate(together.parameters.counts):
         margin = together.margin(position)
-        own = replace(solution, x=x[block], point=margin.evaluate(x[block]))
-        fits.append(MarginFit(margin, own, limits[:, block], np.eye(len(own.x))))
+        part = replace(solution, x=x[block], point=margin.evaluate(x[block]))
+        fits.append(MarginFit(margin, part, limits[:, block], np.eye(len(part.x))))
     return fits
 
 

@@ -107,7 +107,7 @@ class AtKnownCells(CopulaLikelihood):
 def at_known_cells(likelihood: CountLikelihood, frozen: SecondStep) -> AtKnownCells:
     """Return a two-step copula's likelihood, given its margins frozen `with_slopes`."""
     parts = zip(likelihood.sample.regressors, frozen.sample.regressors, strict=True)
-    sample = replace(likelihood.sample, regressors=[{**own, **known} for own, known in parts])
+    sample = replace(likelihood.sample, regressors=[{**given, **known} for given, known in parts])
     settings = {field.name: getattr(likelihood, field.name) for field in fields(likelihood)}
     return replace(AtKnownCells(**settings), sample=sample)
 
