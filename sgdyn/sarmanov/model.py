@@ -28,6 +28,7 @@ from sgdyn.sarmanov.data.support import ABSORBED, METHODS, require_support
 from sgdyn.sarmanov.inference.absorbed_record import AbsorbedEstimate, record_absorbed
 from sgdyn.sarmanov.inference.covariance import Covariance
 from sgdyn.sarmanov.inference.fit_record import Constraints, find_estimate, record_fit
+from sgdyn.sarmanov.predict.drawn_effects import with_effects_for
 from sgdyn.sarmanov.predict.predictor import Predictor
 from sgdyn.sarmanov.predict.simulation import blank_sample, draw_counts, named_params
 from sgdyn.sarmanov.results import SarmanovResults
@@ -456,8 +457,10 @@ class SarmanovCount(Model, results=(SarmanovResults, SarmanovBootstrap)):
     ) -> Any:
         """Predict at any parameters; see `SarmanovResults.predict`."""
         rows = self.read_rows(exog, transform, exposure, offset, caller_context())
+        params = self._check_params(params)
+        rows = with_effects_for(self.spec, params, rows, which, averaged=False)
         predictor = Predictor(self.spec, rows, which, y_values, given, self.endog, event)
-        return predictor.label(predictor(self._check_params(params)))
+        return predictor.label(predictor(params))
 
     def simulate(
         self,

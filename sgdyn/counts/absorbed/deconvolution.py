@@ -7,6 +7,7 @@ maximum likelihood of a mixture (Laird 1978). Each level's posterior then follow
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.special import ndtri
 
 from sgdyn._base.types import Floats, Integers
 from sgdyn.counts.absorbed.levels import reciprocal
@@ -43,34 +44,57 @@ class LevelTotals(NamedTuple):
         log_sizes = np.log(np.where(sizes > 0, sizes, 1)) + means.log_divisors + origin
         return cls(sizes * means.totals, log_sizes, noise, excess)
 
-    def quantiles(self, levels: Integers, chances: Floats) -> Floats:
-        """Return the posterior quantile of each row's effect, given its level and its chance."""
-        with np.errstate(divide="ignore"):
-            fitted = np.log(self.events) - self.log_sizes
-            doubts = self.noise / self.events + self.excess
-        top = fitted.max()
-        grid, step = np.linspace(fitted[self.events > 0].min() - _BELOW, top, _POINTS, retstep=True)
-        sample = self._likelihoods(np.arange(len(fitted))[:: len(fitted) // _MOST_LEVELS + 1], grid)
-        prior = np.full(_POINTS, 1 / _POINTS)
-        for _ in range(_EM_STEPS):
-            prior *= 1 / (sample @ prior) @ sample / len(sample)
-        prior += 1e-12  # for a level that the sample left out
-        # A level that is measured more finely than the grid keeps its estimate.
-        found, rows = fitted[levels], np.flatnonzero(doubts[levels] > step**2)
-        rows = rows[np.argsort(levels[rows], kind="stable")]
-        for start in range(0, len(rows), 4 * _MOST_LEVELS):
-            part = rows[start : start + 4 * _MOST_LEVELS]
-            distinct, places = np.unique(levels[part], return_inverse=True)
-            below = np.cumsum(self._likelihoods(distinct, grid) * prior, axis=1)
-            # With each level's number added, one sorted list serves them all.
-            below = below / below[:, -1:] + np.arange(len(distinct))[:, None]
-            points = np.searchsorted(below.ravel(), places + chances[part]) - _POINTS * places
-            found[part] = grid[points.clip(0, _POINTS - 1)]
-        return found
-
-    def _likelihoods(self, levels: Integers, grid: Floats) -> Floats:
+    def likelihoods(self, levels: Integers | slice, grid: Floats) -> Floats:
         """Return the quasi-likelihood of some levels at each effect, scaled to a top of 1."""
         events, log_sizes, noise, excess = (each[levels, None] for each in self)
         logs, excess = np.minimum(log_sizes + grid, 300), np.maximum(excess, 1e-12)
         values = (events * logs - (events + 1 / excess) * np.log1p(excess * np.exp(logs))) / noise
         return np.exp(values - values.max(axis=1, keepdims=True))
+
+
+class Posteriors:
+    """Each main level's effect on one count, given its total and the law fitted to them all."""
+
+    def __init__(self, totals: LevelTotals) -> None:
+        self._totals = totals
+        with np.errstate(divide="ignore"):
+            self._fitted = np.log(totals.events) - totals.log_sizes
+            doubts = totals.noise / totals.events + totals.excess
+        ends = self._fitted[totals.events > 0].min() - _BELOW, self._fitted.max()
+        self._grid, step = np.linspace(*ends, _POINTS, retstep=True)
+        self._is_coarse = doubts > step**2  # a level measured more finely keeps its estimate
+        # The law is fitted to evenly spaced levels.
+        self.sample = np.arange(len(doubts))[:: len(doubts) // _MOST_LEVELS + 1]
+        likelihoods = totals.likelihoods(self.sample, self._grid)
+        self._prior = np.full(_POINTS, 1 / _POINTS)
+        for _ in range(_EM_STEPS):
+            self._prior *= 1 / (likelihoods @ self._prior) @ likelihoods / len(likelihoods)
+        self._prior += 1e-12  # for a level that the sample left out
+
+    def _masses(self, levels: Integers) -> Floats:
+        masses = self._totals.likelihoods(levels, self._grid) * self._prior
+        return masses / masses.sum(axis=1, keepdims=True)
+
+    def quantiles(self, levels: Integers, chances: Floats) -> Floats:
+        """Return the posterior quantile of each row's effect, given its level and its chance."""
+        found, rows = self._fitted[levels], np.flatnonzero(self._is_coarse[levels])
+        rows = rows[np.argsort(levels[rows], kind="stable")]
+        for start in range(0, len(rows), 4 * _MOST_LEVELS):
+            part = rows[start : start + 4 * _MOST_LEVELS]
+            distinct, places = np.unique(levels[part], return_inverse=True)
+            # With each level's number added, one sorted list serves them all.
+            below = np.cumsum(self._masses(distinct), axis=1) + np.arange(len(distinct))[:, None]
+            points = np.searchsorted(below.ravel(), places + chances[part]) - _POINTS * places
+            found[part] = self._grid[points.clip(0, _POINTS - 1)]
+        return found
+
+    def normal_moments(self, levels: Integers) -> Floats:
+        """Return the posterior means and variances of some effects' normal scores, as two rows."""
+        prior = self._prior / self._prior.sum()
+        scores = ndtri(np.cumsum(prior) - prior / 2)
+        scores -= prior @ scores
+        scores /= np.sqrt(prior @ scores**2)
+        parts = np.array_split(levels, len(levels) // _MOST_LEVELS + 1)
+        powers = np.column_stack([scores, scores**2])
+        means, squares = np.vstack([self._masses(part) @ powers for part in parts]).T
+        return np.array([means, squares - means**2])

@@ -12,6 +12,7 @@ from sgdyn._base.formula_engine import FormulaError, parse, tokenize
 from sgdyn._base.saving import State
 from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._base.wording import first_columns, list_names
+from sgdyn.counts.joint.bracket import pair_matrix
 from sgdyn.sarmanov.data.count_rows import Rows
 
 MOST_FACTORS = 3  # `Levels.overlaps` counts the free effects of no more than that
@@ -44,6 +45,16 @@ class Absorbed:
     main: int = 0  # the factor with the most levels
     # For two factors that rows link only in separate sets: their places, and each level's set
     islands: Sequence[tuple[int, int, Integers, Integers]] = ()
+    # If the counts are dependent: each pair's correlation within a row, and each count's main
+    # effects as they were shrunk to measure it
+    correlations: Floats | None = None
+    shrunk: Sequence[Floats] = ()
+
+    @property
+    def correlation_matrix(self) -> Floats:
+        """The counts' correlations within a row."""
+        size = len(self.counts)
+        return np.eye(size) if self.correlations is None else pair_matrix(self.correlations, size)
 
     @property
     def names(self) -> list[str]:

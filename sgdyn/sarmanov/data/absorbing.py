@@ -65,6 +65,12 @@ def with_effects(spec: CountSpec, fit: PanelFit) -> CountSpec:
     absorbed = replace(
         spec.layout.absorbed, counts=counts, main=fit.rows.levels.main, islands=islands
     )
+    if spec.pairs:
+        absorbed = replace(
+            absorbed,
+            correlations=np.nan_to_num(fit.correlations.values),
+            shrunk=list(map(_shrunk_effects, fit.residuals)),
+        )
     families = [spread.equation.family.name for spread in fit.spreads]
     return replace(
         spec,
@@ -97,6 +103,15 @@ def _count_effects(fit: PanelFit, position: int) -> CountEffects:
         n_empty_rows,
         int(frequencies.sum()) - residuals.n_observations - n_empty_rows,
     )
+
+
+def _shrunk_effects(residuals: Residuals) -> Floats:
+    """Return the main effects of the shrunk means, from the origin of the fitted ones."""
+    levels, means = residuals.levels, residuals.means
+    _, origins = _centred(residuals, means.main_effects, means.other_effects)
+    with np.errstate(divide="ignore"):
+        logs = np.log(levels.main_sums(means.weights, residuals.cells.means))
+    return logs - means.log_divisors - origins[levels.main]
 
 
 def intercept_terms(residuals: Residuals) -> tuple[float, Floats]:

@@ -18,7 +18,7 @@ from sgdyn.sarmanov.data.absorbing import intercept_terms
 from sgdyn.sarmanov.data.count_spec import CountSpec
 from sgdyn.sarmanov.inference.covariance import Covariance
 from sgdyn.sarmanov.inference.fit_record import FitRecord, principal_directions
-from sgdyn.sarmanov.inference.infinite_limits import Limit
+from sgdyn.sarmanov.inference.infinite_limits import Limit, blend
 
 # A level with one event says nothing of the variance, and its score is only rounding error.
 _ROUNDING = 1e-12
@@ -88,8 +88,7 @@ def record_absorbed(
         slopes = slice(first + 1, first + 1 + len(means.slopes))
         held[slopes.stop : block.stop] = spread.is_held
         if len(means.flat):
-            # Unequal shares, so that no two directions cancel in any coefficient.
-            drift[slopes] = np.sqrt(np.arange(len(means.flat)) + 1.5) @ means.flat
+            drift[slopes] = blend(means.flat.T)
             drift[first] = -intercept_terms(fit.residuals[position])[1] @ drift[slopes]
             held[slopes] = drift[slopes] != 0
             places = (slopes.start + np.flatnonzero(held[slopes])).tolist()
