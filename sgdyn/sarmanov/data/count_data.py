@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -60,11 +60,6 @@ class CountData:
     # The rows as the likelihood takes them, once something has needed it; a fit with absorbed
     # effects does not. Copies with other options share the list.
     _laid_out: list[_Working] = field(default_factory=list)
-
-    @classmethod
-    def prepare(cls, spec: CountSpec, rows: Rows, frame: pd.DataFrame | None) -> Self:
-        """Hold a specification's rows."""
-        return cls(spec, rows, frame)
 
     @property
     def panel(self) -> PanelFit | None:
