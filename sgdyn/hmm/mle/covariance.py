@@ -15,8 +15,8 @@ from scipy import sparse
 from sgdyn._base.types import Floats, Integers
 from sgdyn.hmm.mle.band import BandInverse
 
-# Rows are gathered up to about this many numbers (16 MB), and then replaced by fewer.
-_NUMBERS_PER_BATCH = 2**21
+# Rows are gathered up to about this many numbers (4 MB), and then replaced by fewer.
+_NUMBERS_PER_BATCH = 2**19
 # Added to correlations of 1, since probabilities that sum to 1 make their matrix singular
 _RIDGE = 1e-6
 
@@ -42,7 +42,9 @@ class WholeCovariance:
 
     def scaled(self, factors: Floats) -> Self:
         """Return the covariance once each estimate is multiplied by its factor."""
-        return replace(self, matrix=self.matrix * factors * factors[:, None])
+        matrix = self.matrix * factors
+        matrix *= factors[:, None]
+        return replace(self, matrix=matrix)
 
     def plus(self, rows: Floats | sparse.sparray) -> Self:
         """Add ``rows.T @ rows``."""

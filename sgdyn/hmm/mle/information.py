@@ -5,7 +5,9 @@ complete-data score, both given the rows. It is built as ``half + half.T``, in c
 """
 
 from collections.abc import Iterator
-from itertools import pairwise
+from functools import reduce
+from itertools import chain, pairwise
+from operator import iadd
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +16,16 @@ from sgdyn._base.parallel import single_threaded_blas, thread_map
 from sgdyn._base.types import Floats, Integers
 from sgdyn._native import hmm_kernels
 from sgdyn.hmm.components.likelihood import Membership, PanelLikelihood
+from sgdyn.hmm.components.shift import indicators
 from sgdyn.hmm.mle.logit_information import EndTerms, LogitTerms
 
 # A Hessian of this size takes 1.2 GB, and each of up to four parts of a panel holds one.
 MOST_PARAMETERS, _MOST_PARTS = 12_000, 4
-# These keep each of a chunk's work arrays under 64 MB.
-_STEPS_PER_CHUNK, _NUMBERS_PER_CHUNK = 1024, 2**23
-# A step with a smaller chance of a group adds less than rounding to that group's rows.
-_NEGLIGIBLE_SHARE = 1e-16
+# A chunk's work arrays hold about the first of these many numbers (8 MB), and at most the second.
+_NUMBERS_PER_CHUNK, _MOST_NUMBERS = 2**20, 2**22
+_SHORTEST_PART = 4096  # steps; a shorter one is done before a thread would have started
+# A step with less doubt than this about a group adds less than rounding to that group's rows.
+_NEGLIGIBLE_DOUBT = 1e-16
 
 
 class _Chunk(NamedTuple):
@@ -44,8 +48,16 @@ def _chunk_steps(likelihood: PanelLikelihood, values: Floats) -> int:
     emission = likelihood.emission
     per_step = len(values) * (emission.k_groups + emission.n_variables * bool(emission.shift))
     # Each chunk also builds the groups' own Hessians, which for many variables needs long chunks.
-    most = max(_STEPS_PER_CHUNK, 3 * emission.group_size)
-    return int(np.clip(_NUMBERS_PER_CHUNK // per_step, 16, most))
+    steps = max(_NUMBERS_PER_CHUNK // per_step, emission.group_size)
+    return max(min(steps, _MOST_NUMBERS // per_step), 16)
+
+
+def _parts(starts: Integers, n_steps: int, n_values: int) -> list[tuple[int, int]]:
+    """Cut the steps, at some of the `starts`, into a few ranges for threads to share."""
+    count = np.clip(n_steps // max(_SHORTEST_PART, 2 * n_values), 1, _MOST_PARTS)
+    boundaries = np.r_[starts, n_steps]
+    cuts = boundaries[np.searchsorted(boundaries, np.linspace(0, n_steps, count + 1))]
+    return list(pairwise(np.unique(cuts).tolist()))
 
 
 def _chunks(
@@ -129,31 +141,65 @@ def _add_shift_rows(
 
 def cluster_scores(
     likelihood: PanelLikelihood, values: Floats, cluster_of_step: Integers
-) -> Iterator[tuple[Integers, Floats]]:
-    """Yield some clusters of consecutive steps at a time, with each one's part of the gradient."""
+) -> list[Iterator[tuple[Integers, Floats]]]:
+    """Return each cluster's part of the gradient, where a cluster is a run of steps.
+
+    Each iterator covers one part of the panel, and yields some clusters and their scores at a time.
+    """
     membership, n_steps = likelihood.membership(values), likelihood.panel.n_steps
-    unfinished = np.zeros(len(values))
-    for chunk in _chunks(likelihood, values, membership, (0, n_steps), curvature=False):
-        clusters, starts = np.unique(cluster_of_step[chunk.steps], return_index=True)
-        scores = np.add.reduceat(chunk.expected, starts)
-        scores[0] += unfinished
-        following = chunk.steps[-1] + 1
-        goes_on = following < n_steps and cluster_of_step[following] == clusters[-1]
-        unfinished, finished = scores[-1] * goes_on, len(clusters) - goes_on
-        yield clusters[:finished], likelihood.rule.through_initial(values, scores[:finished])
+
+    def of_part(span: tuple[int, int]) -> Iterator[tuple[Integers, Floats]]:
+        unfinished = np.zeros(len(values))
+        for chunk in _chunks(likelihood, values, membership, span, curvature=False):
+            of_step = cluster_of_step[chunk.steps]
+            clusters = np.arange(of_step[0], of_step[-1] + 1)
+            scores = indicators(of_step - of_step[0], len(clusters)).T @ chunk.expected
+            scores[0] += unfinished
+            following = chunk.steps[-1] + 1
+            goes_on = following < n_steps and cluster_of_step[following] == clusters[-1]
+            unfinished, finished = scores[-1] * goes_on, len(clusters) - goes_on
+            yield clusters[:finished], likelihood.rule.through_initial(values, scores[:finished])
+
+    starts = np.flatnonzero(np.diff(cluster_of_step, prepend=-1))
+    return [of_part(span) for span in _parts(starts, n_steps, len(values))]
+
+
+def all_scores(likelihood: PanelLikelihood, values: Floats, cluster_of_step: Integers) -> Floats:
+    """Return `cluster_scores` as one (cluster, value) array."""
+    scores = np.empty((cluster_of_step[-1] + 1, len(values)))
+    for clusters, finished in chain(*cluster_scores(likelihood, values, cluster_of_step)):
+        scores[clusters] = finished
+    return scores
 
 
 def firm_scores(likelihood: PanelLikelihood, values: Floats) -> Floats:
     """Return the gradient of each firm's log-likelihood."""
-    scores = np.empty((likelihood.panel.n_firms, len(values)))
-    for firms, finished in cluster_scores(likelihood, values, likelihood.panel.firm_of_step):
-        scores[firms] = finished
-    return scores
+    return all_scores(likelihood, values, likelihood.panel.firm_of_step)
+
+
+def _add_group_rows(chunk: _Chunk, partners: Floats, half: Floats) -> None:
+    """Add each group's rows to half of the Hessian."""
+    assert chunk.curvature is not None
+    k, _, width = chunk.scores.shape
+    of_groups, others = slice(k * width), slice(k * width, None)
+    doubts = np.minimum(chunk.smoothed, chunk.smoothed @ (1 - np.eye(k)))
+    for group, scores in enumerate(chunk.scores):
+        block, own = slice(group * width, (group + 1) * width), partners[group]
+        half[block, block] += chunk.curvature[group] / 2
+        # A score that is certain covaries with no other. Where groups are far apart most steps'
+        # are. Picking the rest copies them, which pays only if it leaves out a good part.
+        live = np.flatnonzero(doubts[:, group] > _NEGLIGIBLE_DOUBT)
+        if len(live) > 0.7 * len(scores):
+            half[block] += scores.T @ own
+            continue
+        half[block, others] += scores.T @ own[:, others]
+        if len(live):
+            half[block, of_groups] += scores[live].T @ own[live, of_groups]
 
 
 def hessian(likelihood: PanelLikelihood, values: Floats) -> Floats:
     """Return the Hessian of the log-likelihood."""
-    panel, k, width = likelihood.panel, likelihood.k_groups, likelihood.emission.group_size
+    panel, k = likelihood.panel, likelihood.k_groups
     if len(values) > MOST_PARAMETERS:
         raise ValueError(
             f"Standard errors are limited to {MOST_PARAMETERS:,} means, covariances and "
@@ -166,7 +212,6 @@ def hessian(likelihood: PanelLikelihood, values: Floats) -> Floats:
         partners = np.empty((k, min(_chunk_steps(likelihood, values), panel.n_steps), len(values)))
         history = np.empty_like(partners) if likelihood.rule.n_slopes else None
         for chunk in _chunks(likelihood, values, membership, span, curvature=True):
-            assert chunk.curvature is not None
             hmm_kernels.score_covariance(
                 chunk.backward,
                 chunk.slopes,
@@ -189,21 +234,12 @@ def hessian(likelihood: PanelLikelihood, values: Floats) -> Floats:
                 _add_shift_rows(likelihood, values, chunk, own_partners, half)
             if chunk.ends:
                 chunk.ends.add_rows(half, chunk.smoothed, own_partners)
-            for group, scores in enumerate(chunk.scores):
-                block = slice(group * width, (group + 1) * width)
-                # Where groups are far apart, most steps add nothing to most groups. Picking the
-                # others copies them, which pays only if it leaves out a good part.
-                live = np.flatnonzero(chunk.smoothed[:, group] > _NEGLIGIBLE_SHARE)
-                steps = live if len(live) < 0.7 * len(scores) else slice(len(scores))
-                half[block] += scores[steps].T @ partners[group, steps]
-                half[block, block] += chunk.curvature[group] / 2
+            _add_group_rows(chunk, own_partners, half)
         return half
 
-    n_parts = int(np.clip(panel.n_steps // max(4096, 2 * len(values)), 1, _MOST_PARTS))
-    boundaries = np.r_[panel.first_steps, panel.n_steps]
-    cuts = boundaries[np.searchsorted(boundaries, np.linspace(0, panel.n_steps, n_parts + 1))]
-    with single_threaded_blas(), thread_map(likelihood.n_jobs, n_parts) as mapper:
-        half = np.asarray(sum(mapper(half_of_part, pairwise(cuts.tolist()))))
+    parts = _parts(panel.first_steps, panel.n_steps, len(values))
+    with single_threaded_blas(), thread_map(likelihood.n_jobs, len(parts)) as mapper:
+        half = reduce(iadd, mapper(half_of_part, parts))
     return _through_initial(likelihood, values, half + half.T, membership)
 
 

@@ -1,11 +1,12 @@
 """The covariance of estimates when the rows of a cluster may depend on each other in any way."""
 
-from collections.abc import Iterator
 from functools import partial
+from itertools import starmap
 
 import numpy as np
 from scipy.special import ndtri
 
+from sgdyn._base.parallel import single_threaded_blas, thread_map
 from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn.hmm.components.emission import Emission
 from sgdyn.hmm.components.likelihood import PanelLikelihood
@@ -41,13 +42,14 @@ def clustered(
     scoring = time_profile if time_profile.has_many_effects(likelihood) else information
     factor = np.sqrt(1 - 1 / max(len(shares.clusters.starts), 2))
 
-    def pulls() -> Iterator[Floats]:
-        for clusters, scores in scoring.cluster_scores(likelihood, values, shares.clusters.of_step):
-            leverage = np.minimum(shares.leverage(clusters, free), _LARGEST_SHARE)
-            yield inverse.times(scores @ moving) * (factor / (1 - leverage))
-        yield _pulls_of_penalty(likelihood, curvature)
+    def pulls(clusters: Integers, scores: Floats) -> Floats:
+        leverage = np.minimum(shares.leverage(clusters, free), _LARGEST_SHARE)
+        return inverse.times(scores @ moving) * (factor / (1 - leverage))
 
-    root = fewer_rows(pulls())
+    parts = scoring.cluster_scores(likelihood, values, shares.clusters.of_step)
+    with single_threaded_blas(), thread_map(likelihood.n_jobs, len(parts)) as mapper:
+        roots = mapper(lambda part: fewer_rows(starmap(pulls, part)), parts)
+        root = fewer_rows([*roots, _pulls_of_penalty(likelihood, curvature)])
     effects = (root**2).sum(axis=0) * per_error(inverse) ** 2
     least = _least_design_effects(likelihood, values, curvature, effects, shares.support)
     return inverse.scaled(np.sqrt((least - effects).clip(0))).plus(root)

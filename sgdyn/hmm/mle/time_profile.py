@@ -93,7 +93,7 @@ def _root(covariance: WholeCovariance) -> Floats:
 
 def cluster_scores(
     likelihood: PanelLikelihood, values: Floats, cluster_of_step: Integers
-) -> Iterator[tuple[Integers, Floats]]:
+) -> list[Iterator[tuple[Integers, Floats]]]:
     """Do what `information.cluster_scores` does, with no array of steps by time effects."""
     times, panel = time_places(likelihood.emission), likelihood.panel
     smoothed = likelihood.membership(values).smoothed
@@ -102,13 +102,14 @@ def cluster_scores(
     columns = panel.period_of_step[:, None] * p + np.arange(p)
     places = cluster_of_step.repeat(p), columns.ravel()
     in_times = sparse.csr_array((by_step.ravel(), places), (cluster_of_step[-1] + 1, len(times)))
-    narrow, size = _with_effects_removed(likelihood, values), _NUMBERS_PER_CHUNK // len(times)
-    pieces = information.cluster_scores(narrow, np.delete(values, times), cluster_of_step)
-    in_others = np.vstack([scores for _, scores in pieces])
-    for first in range(0, len(in_others), size):
-        clusters = np.arange(first, min(first + size, len(in_others)))
+    narrow = _with_effects_removed(likelihood, values)
+    in_others = information.all_scores(narrow, np.delete(values, times), cluster_of_step)
+
+    def of_all(clusters: Integers) -> tuple[Integers, Floats]:
         before, after = np.hsplit(in_others[clusters], times[:1])
-        yield clusters, np.hstack([before, in_times[clusters].toarray(), after])
+        return clusters, np.hstack([before, in_times[clusters].toarray(), after])
+
+    return [map(of_all, likelihood.chunks(0, len(in_others), _NUMBERS_PER_CHUNK // len(times)))]
 
 
 def _with_effects_removed(likelihood: PanelLikelihood, values: Floats) -> PanelLikelihood:
