@@ -1,6 +1,7 @@
 """The normal emission: a row is N(mean[k] + shift, covariance[k]) in group k."""
 
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -323,11 +324,16 @@ class Normal(Emission):
             pull = gaps @ precisions[:, 0]
         else:
             pull = np.einsum("knij,knj->kni", precisions[:, patterns], gaps)
-        return Deviations(precisions, patterns, gaps, pull, pull[..., i] * pull[..., j])
+        # `take` keeps each row's numbers together, where indexing is ten times as slow.
+        outer = pull.take(i, axis=-1)
+        outer *= pull.take(j, axis=-1)
+        return Deviations(precisions, patterns, gaps, pull, outer)
 
     def _mahalanobis_scores(self, terms: Deviations) -> Floats:
         """Return the derivatives of -gaps' precision gaps / 2 in a group's values."""
-        return np.concatenate([terms.pull, terms.outer * (self._multiplicity / 2)], axis=-1)
+        scores = np.concatenate([terms.pull, terms.outer], axis=-1)
+        scores *= np.r_[np.ones(self.n_variables), self._multiplicity / 2]
+        return scores
 
     def _add_logdet_scores(self, scores: Floats, terms: Deviations) -> Floats:
         """Add the derivatives of minus half the log-determinant."""
@@ -351,17 +357,20 @@ class Normal(Emission):
         sums = np.concatenate([members.sum(-1, keepdims=True), members @ terms.pull, outer], -1)
         products = packed.swapaxes(1, 2) @ sums
         at, half = self._packed, self._multiplicity / 2
-
-        def pair(a: Integers, b: Integers, c: Integers, d: Integers) -> Floats:
-            return products[:, at[a[:, None], b], 1 + p + at[c[:, None], d]]
-
         hessians = np.empty((self.k_groups, self.n_moments, self.n_moments))
         hessians[:, :p, :p] = products[:, at, 0]
         hessians[:, :p, p:] = (products[:, at[:, i], 1 + j] + products[:, at[:, j], 1 + i]) * half
         hessians[:, p:, :p] = hessians[:, :p, p:].swapaxes(1, 2)
-        fourth = pair(i, i, j, j) + pair(i, j, j, i) + pair(j, i, i, j) + pair(j, j, i, i)
-        hessians[:, p:, p:] = fourth * np.outer(half, half)
-        return -hessians
+        both = products[..., 1 + p :] + products[..., 1 + p :].swapaxes(1, 2)
+        fourth = sum(both.reshape(len(both), -1).take(pairs, axis=1) for pairs in self._pairings)
+        np.multiply(fourth, np.outer(half, half), out=hessians[:, p:, p:])
+        return np.negative(hessians, out=hessians)
+
+    @cached_property
+    def _pairings(self) -> list[Integers]:
+        """For covariances (i, j) and (k, l), the flat places of (ik, jl) and of (il, jk)."""
+        at, (i, j) = self._packed, self.lower
+        return [at[i][:, a] * len(i) + at[j][:, b] for a, b in ((i, j), (j, i))]
 
     def mean_curvature(self, values: Floats, rows: Floats) -> Floats:
         return self._mean_rows(self._deviations(values, rows))
