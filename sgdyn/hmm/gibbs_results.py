@@ -138,7 +138,7 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
         """What clustering multiplies each value's spread by, and the correlations that it gives."""
         if not self._support:
             return None
-        return sandwich.posterior_widening(self._likelihood, self._pooled, self._shares)
+        return sandwich.posterior_widening(self._likelihood, self._pooled, self._cluster_shares)
 
     def _factors(self, alpha: float = 0.05) -> Floats:
         """Return how many times as wide as the posterior's each value's interval is."""

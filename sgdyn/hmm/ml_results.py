@@ -14,8 +14,10 @@ from sgdyn._base.saving import State
 from sgdyn._base.types import Flags, Floats, Integers, Seed
 from sgdyn._base.uncertainty import INTERVALS
 from sgdyn.hmm import homogeneity
+from sgdyn.hmm.analysis.draws import in_batches
 from sgdyn.hmm.analysis.level_limits import level_limits
 from sgdyn.hmm.analysis.mobility import score_limit
+from sgdyn.hmm.analysis.transition_effects import Slopes
 from sgdyn.hmm.components.choice import SLOPE_SD
 from sgdyn.hmm.data.sample import MOST_PERIODS_BY_PERIOD
 from sgdyn.hmm.mle import covariance, curvature, sandwich
@@ -90,7 +92,7 @@ class MLResults(GroupResults, kind="groups-ml"):
         """Return the sandwich, or the inverse information."""
         likelihood, values, (_, moving, free) = self._likelihood, self._values, self._curvature
         if clustered:
-            free = sandwich.clustered(likelihood, values, self._curvature, self._shares)
+            free = sandwich.clustered(likelihood, values, self._curvature, self._cluster_shares)
         return curvature.of_all_values(likelihood, values, self._record.trials, moving, free)
 
     @cached_property
@@ -162,7 +164,8 @@ class MLResults(GroupResults, kind="groups-ml"):
         if first:
             among = WholeCovariance(among.among(np.arange(first, len(self._values))))
         half = among.draw_scores(count // 2, np.random.default_rng(0))
-        return np.vstack([half, -half]) * stretch(self._value_df[first:])
+        half *= stretch(self._value_df[first:])
+        return np.vstack([half, -half])
 
     def _tables_at(self, z: Floats) -> Floats:
         """Turn rows of normal draws into the rule's values, with the intervals' spread."""
@@ -178,7 +181,10 @@ class MLResults(GroupResults, kind="groups-ml"):
     @cached_property
     def _plausible_tables(self) -> Floats:
         count = int(np.clip(2e6 // self._rule.size, 1000, _SIMULATED_TABLES))
-        return self._tables_at(self._normal_scores(count, self._emission.size))
+        scores = self._normal_scores(count, self._emission.size)
+        for batch in in_batches(scores):
+            batch[:] = self._tables_at(batch)
+        return scores
 
     def _mobility_limits(self, alpha: float) -> Floats:
         """Combine the intervals of the chances of staying (Zou and Donner's MOVER).
@@ -193,7 +199,7 @@ class MLResults(GroupResults, kind="groups-ml"):
         up, down = (
             np.sqrt(np.einsum("mi,mij,mj->m", z, covariances, z).clip(0)) for z in (lower, upper)
         )
-        index = self._estimate("mobility").to_numpy()
+        index = self._lives.estimate("mobility").to_numpy()
         return (index + np.array([-down, up]) / max(k - 1, 1)).clip(0, k / max(k - 1, 1))
 
     def _plausible(self, count: int) -> Floats:
@@ -203,6 +209,9 @@ class MLResults(GroupResults, kind="groups-ml"):
     def _weigh_differences(self, differences: Floats) -> dict[str, Floats]:
         tail = np.minimum((differences <= 0).sum(axis=0), (differences >= 0).sum(axis=0))
         return {"pvalue": np.minimum(2 * (tail + 1) / (len(differences) + 1), 1)}
+
+    def _weigh_slopes(self, which: Slopes) -> dict[str, Floats]:
+        return {"pvalue": which.pick(self._spec, self.pvalues)}
 
     def test_homogeneity(
         self, nrep: int = 199, *, rng: Seed = 0, n_jobs: int = -1, disp: bool | None = None

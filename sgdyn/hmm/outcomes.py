@@ -11,6 +11,7 @@ from scipy.special import fdtrc, stdtr, stdtrit
 from statsmodels.stats.multitest import multipletests
 
 from sgdyn._base.checks import require_integer, show
+from sgdyn._base.parallel import single_threaded_blas
 from sgdyn._base.summary import PrintsSummary, Summary
 from sgdyn._base.tables import Table, hypothesis_table, pvalue
 from sgdyn._base.types import Floats
@@ -240,40 +241,48 @@ def _compare_net(net: MembershipRegression | None, raw: _Comparison, alpha: floa
     return _compare(net, raw.means.index, alpha)
 
 
-def _curves(variables: Floats) -> Floats:
-    """Return two columns for each variable, which bend at its low end and at its high end.
+def _curves(variables: Floats) -> Iterator[Floats]:
+    """Yield two columns for each variable, which bend at its low end and at its high end.
 
     Groups cut from a variable would otherwise stand in for any curvature in its effect. Ranks
     would also bend in the gaps between real groups, and so absorb their differences.
     """
-    curves = []
-    for column in np.ascontiguousarray(variables.T):
+    for column in variables.T:
         for gaps in (column - column.min(), column.max() - column):
-            curves.append(np.log1p(gaps / (_MARGIN * gaps.mean() + 1e-300)))
-    return np.array(curves).T
+            yield np.log1p(gaps / (_MARGIN * gaps.mean() + 1e-300))
 
 
-def _net_regression(
-    fit: GroupFit, rows: OutcomeRows, probabilities: Floats
-) -> MembershipRegression | None:
-    """Hold the grouping variables fixed too, if enough rows have them all."""
+def _with_variables(fit: GroupFit, rows: OutcomeRows) -> OutcomeRows | None:
+    """Add the grouping variables and their curves to the controls, if enough rows have them all."""
     likelihood = fit.likelihood
     variables = likelihood.panel.rows(rows.steps)
     if likelihood.emission.shift:
         # Groups are cut from the shifted rows, and the outcome may follow either kind.
         variables = np.hstack([variables, likelihood.shifted_rows(fit.values, rows.steps)])
-    complete = ~np.isnan(variables.sum(axis=1))
-    rows, held = (
-        (rows, variables) if complete.all() else (rows.select(complete), variables[complete])
-    )
-    if len(held) < 2 * (held.shape[1] + rows.controls.shape[1] + likelihood.k_groups):
+    if not (complete := ~np.isnan(variables.sum(axis=1))).all():
+        rows, variables = rows.select(complete), variables[complete]
+    n_rows, n_straight = len(variables), rows.controls.shape[1] + variables.shape[1]
+    if n_rows < 2 * (n_straight + likelihood.k_groups):
         return None
-    curves = _curves(held) if len(held) >= _ROWS_FOR_CURVES * held.shape[1] else held[:, :0]
-    rows = rows._replace(controls=np.hstack([rows.controls, held, curves]))
-    regression = MembershipRegression(rows, probabilities)
+    n_curved = variables.shape[1] * (n_rows >= _ROWS_FOR_CURVES * variables.shape[1])
+    controls = np.empty((n_rows, n_straight + 2 * n_curved), order="F")
+    np.concatenate([rows.controls, variables], axis=1, out=controls[:, :n_straight])
+    for j, curve in enumerate(_curves(controls[:, n_straight - n_curved : n_straight])):
+        controls[:, n_straight + j] = curve
+    return rows._replace(controls=controls)
+
+
+def _net_regression(
+    fit: GroupFit, rows: OutcomeRows, probabilities: Floats
+) -> MembershipRegression | None:
+    """Hold the grouping variables fixed too, if that leaves the groups something to explain."""
+    if (extended := _with_variables(fit, rows)) is None:
+        return None
+    regression = MembershipRegression(extended, probabilities, copy=False)
     if regression.outside_largest_cluster(regression.probabilities).min() < _LEAST_ROWS:
         return None
-    return regression if regression.least_variation >= _LEAST_NET_VARIANCE * len(held) else None
+    enough = regression.least_variation >= _LEAST_NET_VARIANCE * len(extended.steps)
+    return regression if enough else None
 
 
 def _require_evidence(
@@ -337,10 +346,15 @@ def test_outcomes(
         raw = MembershipRegression(rows, probabilities)
         _require_evidence(raw, name, fit.groups, clusters, within_firms)
         regressions[name] = raw, _net_regression(fit, rows, probabilities)
-    for membership in fit.likelihood.memberships(plausible):
-        for pair in regressions.values():
-            for regression in filter(None, pair):
-                regression.refit(getattr(membership, which))
+    every = [each for pair in regressions.values() for each in pair if each]
+
+    def refit(_: Floats, membership: Membership) -> list[Floats]:
+        return [each.slopes_under(getattr(membership, which)) for each in every]
+
+    with single_threaded_blas():
+        for slopes in fit.likelihood.at_each(plausible, refit):
+            for regression, own in zip(every, slopes, strict=True):
+                regression.plausible.append(own)
 
     tests = {}
     for name, (raw, net) in regressions.items():

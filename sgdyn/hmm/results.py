@@ -19,12 +19,10 @@ from sgdyn._base.checks import (
     require_data,
     require_flag,
     require_integer,
-    show,
 )
 from sgdyn._base.formula_engine import linear_constraints
 from sgdyn._base.formulas import Context, caller_context
 from sgdyn._base.model import unsupported
-from sgdyn._base.parallel import thread_map
 from sgdyn._base.randomness import as_generator
 from sgdyn._base.results import Results
 from sgdyn._base.saving import State
@@ -34,9 +32,9 @@ from sgdyn._base.types import Flags, Floats, Integers, Seed
 from sgdyn._base.wald_test import WaldTest
 from sgdyn.hmm import move_tests, outcomes
 from sgdyn.hmm.analysis import (
+    asymmetry,
     forecast,
     lives,
-    mobility,
     newdata,
     quantities,
     residuals,
@@ -48,6 +46,7 @@ from sgdyn.hmm.analysis import (
 from sgdyn.hmm.analysis.carry import Carry, learn
 from sgdyn.hmm.analysis.outcome_inputs import Columns
 from sgdyn.hmm.analysis.regression_forecast import forecast_of
+from sgdyn.hmm.analysis.shares import PeriodShares
 from sgdyn.hmm.analysis.turnover import AverageMoves, Turnover, average_moves, count_turnover
 from sgdyn.hmm.analysis.wald import Restrictions, as_wald, joint_test
 from sgdyn.hmm.backtest import MOST_STEPS, Backtest, run_backtest
@@ -62,7 +61,7 @@ from sgdyn.hmm.move_tests import MovesTest
 from sgdyn.hmm.report import barrier_plot, group_plots, group_summary, map_plot
 from sgdyn.hmm.report.group_columns import group_columns
 from sgdyn.hmm.stability import Stability, measure_stability
-from sgdyn.hmm.typologies import Agreement, Typology, match_typologies, measure_agreement
+from sgdyn.hmm.typologies import Agreement, Typology, match_typologies, measure_agreement, new_names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -137,6 +136,10 @@ class GroupResults(Results):
         likelihood = self._likelihood
         cost = likelihood.pass_cost + per_step * likelihood.panel.n_steps
         return int(np.clip(_AVERAGING_OPERATIONS / cost, 20, most))
+
+    def _plausible_for_steps(self, most: int) -> Floats:
+        """Return as many `_plausible` rows as a method can afford that uses each step's groups."""
+        return self._plausible(self._affordable(most, _OPERATIONS_PER_STEP))
 
     @cached_property
     def _value_covariance(self) -> Covariance:
@@ -272,7 +275,7 @@ class GroupResults(Results):
     @property
     def tail_df(self) -> float:
         """The t family's degrees of freedom, and otherwise infinity."""
-        return float(self._estimate("tail_df").iloc[0])
+        return float(self._lives.estimate("tail_df").iloc[0])
 
     @property
     def time_effects(self) -> pd.DataFrame:
@@ -320,24 +323,7 @@ class GroupResults(Results):
 
         It is `transition` itself, unless that is by period or at the covariates' means.
         """
-        rule, groups = self._rule, self.model.groups
-        if self._average_moves:
-            matrix = self._average_moves.matrix
-            return pd.DataFrame(matrix, groups.rename("from"), groups.rename("to"))
-        if rule.n_slopes or rule.n_matrices > 1:
-            raise NotImplementedError(
-                "This result does not support average_transition, which sgdyn 0.1.0 did not store. "
-                "A refit from the data gives it."
-            )
-        return self.transition
-
-    def _staying(self, alpha: float) -> tuple[Floats, Floats]:
-        """Return each group's average chance of staying, and its lower and upper limits."""
-        if moves := self._average_moves:
-            return np.diag(moves.matrix), moves.staying_limits(alpha)
-        rows = np.vstack([self._natural, self._value_limits(alpha)])
-        staying = np.einsum("rkk->rk", self._rule.matrices(rows)[:, 0])
-        return staying[0], staying[1:]
+        return self._lives.average_transition()
 
     @property
     def expected_durations(self) -> pd.Series:
@@ -346,12 +332,12 @@ class GroupResults(Results):
         `turnover` has the stay with and without exit under any model.
         With covariates this, `stationary` and `mobility` follow from `average_transition`.
         """
-        return self._estimate("expected_durations")
+        return self._lives.estimate("expected_durations")
 
     @property
     def stationary(self) -> pd.Series:
         """Each group's long-run share of firms, given `transition`."""
-        return self._estimate("stationary")
+        return self._lives.estimate("stationary")
 
     @property
     def mobility(self) -> Any:
@@ -359,7 +345,7 @@ class GroupResults(Results):
 
         It is 0 if no firm moves, and 1 if groups are drawn anew each period.
         """
-        index = self._estimate("mobility")
+        index = self._lives.estimate("mobility")
         return index if self.model.dynamics == "by_period" else float(index.iloc[0])
 
     @property
@@ -368,7 +354,7 @@ class GroupResults(Results):
 
         It needs ``exit=True``. `transition` is then that of the firms that remain.
         """
-        return self._estimate("exit")
+        return self._lives.estimate("exit")
 
     @property
     def expected_lifetimes(self) -> pd.Series:
@@ -376,7 +362,7 @@ class GroupResults(Results):
 
         It needs ``exit=True``, and allows for the firm's later moves.
         """
-        return self._estimate("expected_lifetimes")
+        return self._lives.estimate("expected_lifetimes")
 
     def survival(self, steps: int = 10, alpha: float = 0.05) -> pd.DataFrame:
         """Return the chance that a firm now in each group is still in the panel later on.
@@ -403,11 +389,6 @@ class GroupResults(Results):
     def _lives(self) -> lives.Lives:
         return lives.Lives(self._spec, self._natural, self._average_moves, self._turnover)
 
-    def _estimate(self, name: str) -> pd.Series:
-        values = self._lives.values(name) if name in lives.TYPICAL else self._natural[None]
-        estimate, index = quantities.evaluate(self._spec, name, values)
-        return pd.Series(estimate[0], index, name=name)
-
     def interval(self, name: str, alpha: float = 0.05) -> pd.DataFrame:
         """Return a quantity with its confidence or credible interval.
 
@@ -430,9 +411,8 @@ class GroupResults(Results):
         require_choice("name", name, (*quantities.NAMES, "shares"))
         require_alpha(alpha)
         if name == "shares":
-            members, has_errors = self._members, self._has_errors
-            draws = self._affordable(100, _OPERATIONS_PER_STEP)
-            return roster.share_limits(members, self._plausible(draws) if has_errors else (), alpha)
+            plausible = self._plausible_for_steps(100) if self._has_errors else np.empty(0)
+            return self._period_shares.limits(self._membership.smoothed, plausible, alpha)
         if name == "mobility" and not self._moves_by_firm:
             limits = self._mobility_limits(alpha)
         elif name == "means":
@@ -445,13 +425,11 @@ class GroupResults(Results):
             limits = self._lives.duration_limits(self._value_limits(alpha), alpha)
         else:
             limits, _ = quantities.evaluate(self._spec, name, self._value_limits(alpha))
-        estimate = self._estimate(name)
+        estimate = self._lives.estimate(name)
         return pd.DataFrame({"estimate": estimate, "lower": limits[0], "upper": limits[1]})
 
     def _simulated_limits(self, name: str, alpha: float) -> Floats:
-        tables = self._lives.values(name, self._plausible_tables)
-        plausible, _ = quantities.evaluate(self._spec, name, tables)
-        return quantities.limits_around(self._estimate(name).to_numpy(), plausible, alpha)
+        return self._lives.simulated_limits(name, self._plausible_tables, alpha)
 
     def _mean_limits(self, alpha: float) -> Floats:
         return self._emission.means(self._value_limits(alpha))
@@ -485,19 +463,8 @@ class GroupResults(Results):
             ``probability`` that forward is larger.
         """
         require_alpha(alpha)
-        rule, k = self._rule, self.model.k_groups
-        matrices, plausible = rule.matrices(self._values), rule.matrices(self._plausible_tables)
-        differences = (plausible - plausible.swapaxes(-1, -2)).reshape(len(plausible), -1)
-        lower, upper = np.quantile(differences, [alpha / 2, 1 - alpha / 2], axis=0)
-        forward, reverse = matrices.ravel(), matrices.swapaxes(-1, -2).ravel()
-        columns = {"forward": forward, "reverse": reverse, "difference": forward - reverse}
-        columns |= {"lower": lower, "upper": upper} | self._weigh_differences(differences)
-        table = pd.DataFrame(columns, quantities.by_matrix(self._spec, "from", "to"))
-        excess = (forward - reverse).reshape(-1, k, k).sum(axis=0)
-        listed = np.where(excess == 0, ~np.tri(k, dtype=bool), excess > 0)
-        if rule.masked and not rule.frozen:
-            listed &= rule.moves & rule.moves.T
-        table = table[np.tile(listed.ravel(), rule.n_matrices)]
+        fit = self._values, self._plausible_tables, self._weigh_differences
+        table = asymmetry.compare_moves(self._spec, *fit, alpha)
         return group_summary.printed_asymmetry(table, alpha)
 
     def rename_groups(self, names: Mapping[Any, Hashable] | Sequence[Hashable]) -> Self:
@@ -513,17 +480,8 @@ class GroupResults(Results):
         results
             A new object; this one keeps its labels.
         """
-        groups = self.model.groups
-        if isinstance(names, Mapping | pd.Series):
-            if unknown := set(dict(names)) - set(groups):
-                raise ValueError(
-                    f"There is no group {show(unknown.pop())} among {groups.tolist()}."
-                )
-            names = [names.get(group, group) for group in groups]
-        if isinstance(names, str) or len(names) != len(groups):
-            raise ValueError(f"Give {len(groups)} names, one for each group; got {names!r}.")
         renamed = copy.copy(self)
-        renamed.model = self.model.with_options(group_names=list(names))
+        renamed.model = self.model.with_options(group_names=new_names(self.model.groups, names))
         renamed.params = self.params.set_axis(renamed.model.param_names)
         return renamed
 
@@ -544,12 +502,12 @@ class GroupResults(Results):
         return self._likelihood.membership(self._averaged)
 
     @cached_property
-    def _shares(self) -> Shares:
+    def _cluster_shares(self) -> Shares:
         return Shares(self._likelihood, self._values, self._membership.smoothed)
 
     @cached_property
     def _support(self) -> ClusterSupport | None:
-        return self._shares.support if self.cov_type == "cluster" else None
+        return self._cluster_shares.support if self.cov_type == "cluster" else None
 
     @cached_property
     def _sizes(self) -> Floats:
@@ -595,25 +553,13 @@ class GroupResults(Results):
             ``stay_with_exit``, with its ``lower`` and ``upper`` limits.
         """
         require_alpha(alpha)
-        if (counted := self._turnover) is None:
-            raise ValueError("This result was saved without its data and without its turnover.")
-        staying, limits = self._staying(alpha)
-        rates = self._lives.exit_rates(self._value_limits(alpha), alpha)
-        table = {"entries": counted.entries, "exits": counted.exits}
-        with np.errstate(divide="ignore"):
-            table |= {"exit_rate": rates[0], "stay_without_exit": 1 / (1 - staying)}
-        stays = mobility.stays(np.vstack([staying, limits]), rates)
-        table |= dict(zip(("stay_with_exit", "lower", "upper"), stays, strict=True))
-        return pd.DataFrame(table, self.model.groups)
+        return self._lives.turnover_table(self._value_limits(alpha), alpha)
 
     @cached_property
     def _grouping_covariates(self) -> Flags:
         """Whether each transition covariate is, or is made from, a grouping variable."""
-        model, sample = self.model, self._sample
-        flags = transition_effects.named_after(sample.covariates.names, sample.variables)
-        if model.exog_transition is not None:
-            flags |= transition_effects.determined_by(model.exog_transition, model.endog)
-        return flags
+        given = self.model.exog_transition, self.model.endog
+        return transition_effects.among_variables(self._sample, *given)
 
     @property
     def _grouping_names(self) -> pd.Index:
@@ -622,14 +568,6 @@ class GroupResults(Results):
     def _by_row(self, by_step: Floats, columns: pd.Index) -> pd.DataFrame:
         panel = self._panel
         return pd.DataFrame(panel.by_row(by_step), panel.index, columns, copy=False)
-
-    def _groups_by_row(self, groups: Integers, index: pd.Index) -> pd.Series:
-        """Label one group a row, where -1 stands for none."""
-        labels = self.model.groups
-        if not labels.equals(pd.RangeIndex(len(labels))):
-            return pd.Series(pd.Categorical.from_codes(groups, labels), index, name="group")
-        series = pd.Series(groups, index, np.int64, "group")
-        return series.astype("Int64").mask(groups < 0) if (groups < 0).any() else series
 
     @property
     def smoothed_probabilities(self) -> pd.DataFrame:
@@ -645,7 +583,9 @@ class GroupResults(Results):
     def membership(self) -> pd.Series:
         """Each row's likeliest group, under the input's index."""
         groups = self._membership.smoothed.argmax(axis=1)
-        return self._groups_by_row(self._panel.by_row(groups, -1), self._panel.index)
+        return newdata.label_groups(
+            self.model.groups, self._panel.by_row(groups, -1), self._panel.index
+        )
 
     def viterbi(
         self, exog: Any = None, *, entity: Any = None, time: Any = None, history: bool = True
@@ -665,7 +605,7 @@ class GroupResults(Results):
         options = caller_context(), entity, time, history, self._n_jobs
         panel, likelihood, steps = newdata.read_chains(self._spec, self._data, exog, *options)
         path = likelihood.viterbi(self._values)[steps]
-        return self._groups_by_row(panel.by_row(path, -1), panel.index)
+        return newdata.label_groups(self.model.groups, panel.by_row(path, -1), panel.index)
 
     def loglikeobs(
         self,
@@ -698,10 +638,11 @@ class GroupResults(Results):
     @property
     def shares(self) -> pd.DataFrame:
         """Each group's expected share of the firms observed in each period."""
-        smoothed, tiled = self._membership.smoothed, self._likelihood.panel
-        rows = pd.DataFrame(smoothed[tiled.observed], columns=self.model.groups)
-        shares = rows.groupby(tiled.period_of_step[tiled.observed]).mean()
-        return shares.set_axis(self._sample.period_labels(shares.index.to_numpy()))
+        return self._period_shares.table(self._membership.smoothed)
+
+    @property
+    def _period_shares(self) -> PeriodShares:
+        return PeriodShares(self._spec, self._likelihood)
 
     @property
     def _members(self) -> roster.Members:
@@ -754,29 +695,10 @@ class GroupResults(Results):
             firm changed group at some time, which stays high when only the timing is in doubt.
         """
         require_alpha(alpha)
-        likelihood, groups = self._likelihood, self._membership.smoothed.argmax(axis=1)
-        before, after = switching.find_switches(likelihood, groups)
-        chances = partial(switching.pair_probabilities, likelihood, before, after, groups)
-        draws = self._plausible(self._affordable(200, _OPERATIONS_PER_STEP))
-        with thread_map(self._n_jobs, len(draws)) as mapper:
-            plausible = np.array(list(mapper(chances, draws)))
-        point = plausible.mean(axis=0) if len(self._averaged) > 1 else chances(self._values)
-        lower, upper = quantities.limits_around(point, plausible, alpha)
-        few = self._averaged[::10]
-        ever = np.mean([switching.ever_moved(likelihood, values) for values in few], axis=0)
-
-        panel = self._panel
-        rows = panel.observed_rows[np.searchsorted(panel.observed_steps, after)]
-        index = pd.MultiIndex.from_arrays([panel.entity.iloc[rows], panel.time.iloc[rows]])
-        table = {
-            "from": self.model.groups[groups[before]],
-            "to": self.model.groups[groups[after]],
-            "probability": point,
-            "lower": lower,
-            "upper": upper,
-            "ever": np.maximum(ever[likelihood.panel.firm_of_step[after]], point),
-        }
-        return pd.DataFrame(table, index)
+        fit = self._membership.smoothed, self._averaged, self._plausible_for_steps(200)
+        return switching.list_switches(
+            self._panel, self._likelihood, self.model.groups, *fit, alpha
+        )
 
     @cached_property
     def _group_test(self) -> State | None:
@@ -857,7 +779,7 @@ class GroupResults(Results):
         """
         require_alpha(alpha)
         columns = self._columns(data, caller_context())
-        plausible = self._plausible(self._affordable(100, _OPERATIONS_PER_STEP))
+        plausible = self._plausible_for_steps(100)
         if self._MIRRORS_DRAWS:
             plausible = plausible[: len(plausible) // 2]
         design = outcome, controls, effects, lead
@@ -1173,15 +1095,9 @@ class GroupResults(Results):
         DataFrame
             The variables and the true ``group``, under an (entity, time) index.
         """
-        sample, generator, shape = self._sample, as_generator(rng), None
-        if n_firms is not None or n_periods is not None:
-            firms = sample.n_firms if n_firms is None else n_firms
-            periods = sample.n_periods if n_periods is None else n_periods
-            shape = require_integer("n_firms", firms, 1), require_integer("n_periods", periods, 1)
+        generator, shape = as_generator(rng), newdata.balanced_shape(self._spec, n_firms, n_periods)
         values = self._values_to_simulate(generator)
-        frame, groups = newdata.simulate(self._spec, self._data, values, shape, generator)
-        name = "true_group" if "group" in frame.columns else "group"
-        return frame.assign(**{name: self._groups_by_row(groups, frame.index).array})
+        return newdata.simulate(self._spec, self._data, values, shape, generator)
 
     def odds_ratios(self, alpha: float = 0.05, per: str = "sd") -> pd.DataFrame:
         """Return the factor by which a rise in a covariate multiplies the odds of a move.
@@ -1229,18 +1145,13 @@ class GroupResults(Results):
         self, which: transition_effects.Slopes, alpha: float, per: str
     ) -> pd.DataFrame:
         require_alpha(alpha)
-        require_choice("per", per, ("unit", "sd"))
-        free = which.positions
-        places = self._emission.size + free
-        among_params = np.searchsorted(self._parameters.free, places)
-        slopes = np.array([self._natural, *self._value_limits(alpha)])[:, places]
-        errors = self.bse.to_numpy()[among_params]
-        table = transition_effects.tabulate_odds(which, slopes, errors, per)
-        if self.is_bayesian:
-            table = table.assign(**self._weigh_differences(self._plausible_tables[:, free]))
-        else:
-            table["pvalue"] = self.pvalues.to_numpy()[among_params]
-        return table
+        estimates = np.vstack([self._natural, self._value_limits(alpha)])
+        table = transition_effects.tabulate_odds(self._spec, which, estimates, self.bse, per)
+        return table.assign(**self._weigh_slopes(which))
+
+    def _weigh_slopes(self, which: transition_effects.Slopes) -> dict[str, Floats]:
+        """Return a table's column of p-values or probabilities, for some of the logits' slopes."""
+        return self._weigh_differences(self._plausible_tables[:, which.positions])
 
     def test_covariate(self, name: Any = None, *, disp: bool | None = None) -> MovesTest:
         """Test that a transition covariate changes the chance of no move at all.
@@ -1585,5 +1496,5 @@ class GroupResults(Results):
 
     def _drop_data(self) -> None:
         super()._drop_data()
-        for name in ("_membership", "_shares", "_curvature"):
+        for name in ("_membership", "_cluster_shares", "_curvature"):
             self.__dict__.pop(name, None)

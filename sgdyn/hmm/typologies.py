@@ -1,14 +1,14 @@
 """Two typologies side by side: how far they agree, and which of their groups correspond."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from sgdyn._base.checks import align, require_choice, require_data
+from sgdyn._base.checks import align, require_choice, require_data, show
 from sgdyn._base.summary import PrintsSummary, Summary
 from sgdyn._base.tables import Facts, Table
 from sgdyn._base.types import Integers
@@ -136,3 +136,14 @@ def _distances(ours: Typology, theirs: Typology, variables: pd.Index) -> np.ndar
     scale = np.nanstd(ours.panel.values[:, ours.panel.variables.get_indexer(variables)], axis=0)
     gaps = ours.means[variables].to_numpy()[:, None] - theirs.means[variables].to_numpy()
     return ((gaps / scale) ** 2).sum(axis=-1)
+
+
+def new_names(groups: pd.Index, names: Any) -> list[Hashable]:
+    """Return a name for each group, from a list of all or from new names by the present ones."""
+    if isinstance(names, Mapping | pd.Series):
+        if unknown := set(dict(names)) - set(groups):
+            raise ValueError(f"There is no group {show(unknown.pop())} among {groups.tolist()}.")
+        names = [names.get(group, group) for group in groups]
+    if isinstance(names, str) or len(names) != len(groups):
+        raise ValueError(f"Give {len(groups)} names, one for each group; got {names!r}.")
+    return list(names)

@@ -99,12 +99,14 @@ def chances_ahead(
     panel, rule, current = likelihood.panel, likelihood.rule, filtered[origins]
     # Most rules have one matrix for all firms.
     apart = origins if rule.n_slopes or rule.n_matrices > 1 else origins[:1]
+    remaining = rule.remaining_at(values, panel.covariates[origins]) if rule.exit else None
     for horizon in range(1, count + 1):
-        if rule.exit:  # The chances are those of a firm that is still there.
-            current = current * rule.remaining_at(values, panel.covariates[origins])
-            current /= current.sum(axis=1, keepdims=True)
-        periods = panel.period_of_step[apart] + horizon
-        matrices = rule.matrices_at(values, periods, panel.covariates[apart])
+        if remaining is not None:  # The chances are those of a firm that is still there.
+            current = current * remaining
+            current /= np.einsum("nk->n", current)[:, None]
+        if horizon == 1 or rule.n_matrices > 1:
+            periods = panel.period_of_step[apart] + horizon
+            matrices = rule.matrices_at(values, periods, panel.covariates[apart])
         if len(matrices) == 1:
             current = current @ matrices[0]
         else:

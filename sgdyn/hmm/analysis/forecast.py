@@ -11,7 +11,7 @@ from sgdyn.hmm.analysis.carry import Carry, chances_ahead, history
 from sgdyn.hmm.analysis.newdata import refuse_too_many_cells
 from sgdyn.hmm.analysis.quantities import with_exit
 from sgdyn.hmm.components.group_spec import GroupSpec
-from sgdyn.hmm.components.likelihood import PanelLikelihood
+from sgdyn.hmm.components.likelihood import Membership, PanelLikelihood
 from sgdyn.hmm.data.panel import Panel
 from sgdyn.hmm.data.tiles import last_full_period
 
@@ -40,20 +40,25 @@ class Forecast:
         self.origins = panel.last_steps[firms]
         self.periods = panel.period_of_step[self.origins, None] + np.arange(1, steps + 1)
         self.chances: Floats = np.zeros((len(firms), steps, likelihood.k_groups))
-        for values, membership in zip(draws, likelihood.memberships(draws), strict=True):
-            ahead = chances_ahead(likelihood, values, membership.filtered, self.origins, steps)
-            remaining = likelihood.rule.remaining_at(values, panel.covariates[self.origins])
-            present, surviving = membership.filtered[self.origins], np.ones((len(firms), 1))
-            for step, chances in enumerate(ahead):
-                if likelihood.rule.exit:
-                    # The floor keeps the groups' chances defined, however far ahead.
-                    lasts = (present * remaining).sum(axis=1, keepdims=True)
-                    surviving = np.maximum(surviving * lasts, 1e-250)
-                self.chances[:, step] += surviving * (present := chances) / len(draws)
+        for chances in likelihood.at_each(draws, self._chances_at):
+            self.chances += chances
+        self.chances /= len(draws)
         if likelihood.rule.exit:
             # The variables are forecast for a firm that is still there.
             self.surviving = self.chances.sum(axis=-1, keepdims=True).clip(max=1)
             self.chances /= self.surviving
+
+    def _chances_at(self, values: Floats, membership: Membership) -> Floats:
+        """Return the chances of being in the panel still, and in each group."""
+        likelihood, filtered = self.likelihood, membership.filtered
+        ahead = chances_ahead(likelihood, values, filtered, self.origins, self.periods.shape[1])
+        chances = np.stack([filtered[self.origins], *ahead], axis=1)
+        if not likelihood.rule.exit:
+            return chances[:, 1:]
+        remaining = likelihood.rule.remaining_at(values, likelihood.panel.covariates[self.origins])
+        surviving = np.einsum("ntk,nk->nt", chances[:, :-1], remaining).cumprod(axis=1)
+        # The floor keeps the groups' chances defined, however far ahead.
+        return chances[:, 1:] * np.maximum(surviving, 1e-250)[..., None]
 
     def _shifts(self) -> Floats | float:
         emission, panel = self.likelihood.emission, self.likelihood.panel

@@ -10,6 +10,7 @@ import pandas as pd
 
 from sgdyn._base.types import Floats
 from sgdyn.hmm.analysis import mobility, quantities
+from sgdyn.hmm.analysis.draws import in_batches
 from sgdyn.hmm.analysis.turnover import AverageMoves, Turnover
 from sgdyn.hmm.components.group_spec import GroupSpec
 
@@ -53,20 +54,61 @@ class Lives(NamedTuple):
             rule.exits(rows)[:] = np.stack([1 - rates, rates], axis=-1)
         return rows
 
-    def exit_rates(self, limits: Floats, alpha: float) -> Floats:
+    def estimate(self, name: str) -> pd.Series:
+        """Return any of `quantities.NAMES`: a typical firm's, if it is one of those."""
+        values = self.values(name) if name in TYPICAL else self.natural[None]
+        estimate, index = quantities.evaluate(self.spec, name, values)
+        return pd.Series(estimate[0], index, name=name)
+
+    def simulated_limits(self, name: str, plausible: Floats, alpha: float) -> Floats:
+        """Return a quantity's limits over `plausible` rows of the rule's values."""
+        rows = self.values(name, plausible)
+        draws = [quantities.evaluate(self.spec, name, batch)[0] for batch in in_batches(rows)]
+        return quantities.limits_around(self.estimate(name).to_numpy(), np.vstack(draws), alpha)
+
+    def average_transition(self) -> pd.DataFrame:
+        """Return the chance of each move, averaged over the firms and periods in its origin."""
+        rule, groups = self.spec.rule, self.spec.groups
+        if not self.moves and (rule.n_slopes or rule.n_matrices > 1):
+            raise NotImplementedError(
+                "This result does not support average_transition, which sgdyn 0.1.0 did not store. "
+                "A refit from the data gives it."
+            )
+        matrix = self.moves.matrix if self.moves else rule.matrices(self.natural)[0]
+        return pd.DataFrame(matrix, groups.rename("from"), groups.rename("to"))
+
+    def _exit_rates(self, limits: Floats, alpha: float) -> Floats:
         """Return rows of each group's chance of exit and its limits, given those of the values."""
         if counted := self._counted_exits:
             return np.vstack([counted.exit_rates, counted.rate_limits(alpha)])
         return self.spec.rule.exits(np.vstack([self.natural, limits]))[..., 1]
 
+    def _staying(self, moves: AverageMoves | None, limits: Floats, alpha: float) -> Floats:
+        """Return rows of the (matrix, group) chances of staying and their limits."""
+        if moves:
+            return np.vstack([np.diag(moves.matrix), moves.staying_limits(alpha)])[:, None]
+        return np.einsum("...kk->...k", self.spec.rule.matrices(np.vstack([self.natural, limits])))
+
     def duration_limits(self, limits: Floats, alpha: float) -> Floats:
         """Return the limits of the expected stays, given those of the values."""
-        rule = self.spec.rule
-        staying = np.einsum("...kk->...k", rule.matrices(np.vstack([self.natural, limits])))
-        if moves := self._average_moves("expected_durations"):
-            staying = np.vstack([np.diag(moves.matrix), moves.staying_limits(alpha)])[:, None]
-        rates = self.exit_rates(limits, alpha)[:, None] if rule.exit else np.zeros((3, 1, 1))
+        staying = self._staying(self._average_moves("expected_durations"), limits, alpha)
+        rates = np.zeros((3, 1, 1))
+        if self.spec.rule.exit:
+            rates = self._exit_rates(limits, alpha)[:, None]
         return mobility.stays(staying, rates)[1:].reshape(2, -1)
+
+    def turnover_table(self, limits: Floats, alpha: float) -> pd.DataFrame:
+        """Tabulate each group's entries, exits and stays, given the limits of the values."""
+        if self.turnover is None:
+            raise ValueError("This result was saved without its data and without its turnover.")
+        staying = self._staying(self.moves, limits, alpha)[:, 0]
+        rates = self._exit_rates(limits, alpha)
+        table = {"entries": self.turnover.entries, "exits": self.turnover.exits}
+        with np.errstate(divide="ignore"):
+            table |= {"exit_rate": rates[0], "stay_without_exit": 1 / (1 - staying[0])}
+        stays = mobility.stays(staying, rates)
+        table |= dict(zip(("stay_with_exit", "lower", "upper"), stays, strict=True))
+        return pd.DataFrame(table, self.spec.groups)
 
     def survival(self, steps: int, plausible: Floats, alpha: float) -> pd.DataFrame:
         """Tabulate the chance that a firm of each group is still there 1 to `steps` periods on."""

@@ -5,6 +5,7 @@ the probabilities, with the groups' means as coefficients. Averages within assig
 groups would shrink the differences instead.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -119,13 +120,17 @@ def is_absorbed(columns: Floats, within: Floats) -> Flags:
     return (spread == 0) | (left <= COLLINEAR * spread)
 
 
-def _orthonormal(columns: Floats, used: Flags) -> Floats:
-    """Return a basis of the `used` columns, whatever their units."""
+def _orthonormalize(columns: Floats, used: Flags) -> Floats:
+    """Overwrite the first columns with a basis of the `used` ones, and return that basis."""
     gram = columns.T @ columns
+    # Their units must not decide which of them count as collinear.
     factors = used / np.sqrt(np.where(used, np.diag(gram), 1))
     sizes, axes = np.linalg.eigh(gram * np.outer(factors, factors))
     varying = sizes > COLLINEAR * sizes.max(initial=0)
-    return columns @ (axes[:, varying] / np.sqrt(sizes[varying]) * factors[:, None])
+    weights = axes[:, varying] / np.sqrt(sizes[varying]) * factors[:, None]
+    for batch in np.array_split(columns, columns.size // _NUMBERS_PER_BATCH + 1):
+        batch[:, : weights.shape[1]] = batch @ weights
+    return columns[:, : weights.shape[1]]
 
 
 class MembershipRegression:
@@ -135,27 +140,41 @@ class MembershipRegression:
     ----------
     rows : OutcomeRows
     probabilities : (step, group) ndarray
+    copy : bool, default True
+        False overwrites the rows' controls, which are most of the memory if there are many.
     """
 
-    def __init__(self, rows: OutcomeRows, probabilities: Floats) -> None:
+    def __init__(self, rows: OutcomeRows, probabilities: Floats, copy: bool = True) -> None:
         self.rows, self.absorb = rows, Absorber(rows.factors)
         self.starts = np.flatnonzero(np.diff(rows.clusters, prepend=-1))
-        controls = self.absorb(rows.controls)
-        self.absorbed_controls = is_absorbed(rows.controls, controls)
-        self.held = _orthonormal(controls, ~self.absorbed_controls)
+        controls = rows.controls.copy("F") if copy else rows.controls
+        self.absorbed_controls = np.zeros(controls.shape[1], dtype=bool)
+        for j, column in enumerate(controls.T):
+            within = self.absorb(column[:, None])[:, 0]
+            self.absorbed_controls[j] = is_absorbed(column, within)
+            column[:] = within
+        self.held = _orthonormalize(controls, ~self.absorbed_controls)
         # What the effects and the controls leave of the outcome, and of the probabilities
         self.outcome = self._partial_out(rows.outcome[:, None])[:, 0]
-        self.probabilities = probabilities[rows.steps]
+        self.probabilities = self._of_rows(probabilities)
         self.variation = self._partial_out(self.probabilities)
-        self.design = self.variation + self.probabilities.mean(axis=0)
-        self.gram = self.design.T @ self.design
+        # The design is the variation plus these shares, to which the variation is orthogonal.
+        self._shares = self.probabilities.mean(axis=0)
+        self.gram = self.variation.T @ self.variation
+        self.gram += len(self.outcome) * np.outer(self._shares, self._shares)
         self.slopes = self._solve(self.gram, self.variation.T @ self.outcome)
         self.residuals = self.outcome - self.variation @ self.slopes
-        self.plausible: list[Floats] = []
+        self.plausible: list[Floats] = []  # the `slopes_under` other probabilities
+
+    def _of_rows(self, by_step: Floats) -> Floats:
+        every_step = len(by_step) == len(self.rows.steps)
+        return by_step if every_step else by_step.take(self.rows.steps, axis=0)
 
     def _partial_out(self, columns: Floats) -> Floats:
         within = self.absorb(columns)
-        return within - self.held @ (self.held.T @ within) if self.held.size else within
+        if self.held.size:
+            within -= self.held @ (self.held.T @ within)
+        return within
 
     def _solve(self, gram: Floats, products: Floats) -> Floats:
         """Return the coefficients that average to the outcome's mean."""
@@ -178,14 +197,13 @@ class MembershipRegression:
         """Whether the effects and the controls leave nothing of the outcome."""
         return bool(is_absorbed(self.rows.outcome, self.outcome))
 
-    def refit(self, probabilities: Floats) -> None:
-        """Keep the groups' coefficients under other plausible (step, group) probabilities."""
-        every_step = len(probabilities) == len(self.outcome)
-        chosen = probabilities if every_step else probabilities.take(self.rows.steps, axis=0)
+    def slopes_under(self, probabilities: Floats) -> Floats:
+        """Return the groups' coefficients under other plausible (step, group) probabilities."""
+        chosen = self._of_rows(probabilities)
         # The held columns are orthonormal, so projecting them out takes only these products.
         along, sums = self.held.T @ chosen, np.einsum("tk->k", chosen)
         gram = self.absorb.gram(chosen) - along.T @ along + np.outer(sums, sums) / len(chosen)
-        self.plausible.append(self._solve(gram, self.outcome @ chosen))
+        return self._solve(gram, self.outcome @ chosen)
 
     def covariance(self) -> Floats:
         """Leave out one cluster at a time, which stays accurate when a group has few.
@@ -193,24 +211,41 @@ class MembershipRegression:
         The spread of the `plausible` coefficients is added.
         """
         root = np.linalg.inv(np.linalg.cholesky(self.gram))
-        basis = np.hstack([self.design @ root.T, self.held])
+
+        def basis(rows: Integers) -> Floats:
+            return np.dstack([(self.variation[rows] + self._shares) @ root.T, self.held[rows]])
+
         residuals = self.residuals * self.absorb.inflation(self.rows.clusters)
-        shifts = _shifts_without(basis, residuals, self.starts, len(root)) @ root
+        shifts = (
+            _shifts_without(basis, residuals, self.starts, len(root), self.held.shape[1]) @ root
+        )
         total = shifts.T @ shifts * (1 - 1 / len(shifts))
         return total + np.cov(self.plausible, rowvar=False) if self.plausible else total
 
     def df(self, contrasts: Floats) -> Floats:
         """Return Satterthwaite's degrees of freedom, from each cluster's share of the variance."""
         levers = np.linalg.solve(self.gram, contrasts.T).T
-        shares = np.array(
-            [np.add.reduceat((self.design @ lever) ** 2, self.starts) for lever in levers]
-        )
-        return np.maximum(shares.sum(axis=1) ** 2 / (shares**2).sum(axis=1) - 1, 1)
+        df = np.empty(len(levers))
+        for j, lever in enumerate(levers):
+            shares = np.add.reduceat(
+                (self.variation @ lever + self._shares @ lever) ** 2, self.starts
+            )
+            df[j] = shares.sum() ** 2 / (shares @ shares) - 1
+        return np.maximum(df, 1)
 
 
-def _shifts_without(basis: Floats, residuals: Floats, starts: Integers, count: int) -> Floats:
-    """Return how far the first `count` coefficients of orthonormal columns rest on each cluster."""
-    size, lengths = basis.shape[1], np.diff(starts, append=len(basis))
+def _shifts_without(
+    basis: Callable[[Integers], Floats],
+    residuals: Floats,
+    starts: Integers,
+    count: int,
+    n_held: int,
+) -> Floats:
+    """Return how far the first `count` coefficients of orthonormal columns rest on each cluster.
+
+    `basis` gives some (cluster, row)s of those columns, and of `n_held` more.
+    """
+    size, lengths = count + n_held, np.diff(starts, append=len(residuals))
     shifts = np.empty((len(starts), count))
     for length in np.unique(lengths):
         alike = np.flatnonzero(lengths == length)
@@ -219,7 +254,7 @@ def _shifts_without(basis: Floats, residuals: Floats, starts: Integers, count: i
         n_batches = min(len(alike) * length * size // _NUMBERS_PER_BATCH + 1, len(alike))
         for batch in np.array_split(alike, n_batches):
             rows = starts[batch, None] + np.arange(length)
-            design, errors = basis[rows], residuals[rows, None]
+            design, errors = basis(rows), residuals[rows, None]
             if length < size:  # Woodbury's identity gives the same from the smaller matrix.
                 moved = design.mT @ np.linalg.solve(identity - design @ design.mT, errors)
             else:

@@ -11,6 +11,7 @@ from sgdyn._base.checks import (
     refuse_respellings,
     require_choice,
     require_data,
+    require_integer,
     show,
 )
 from sgdyn._base.formulas import Context
@@ -197,14 +198,31 @@ def predict(chains: Chains, draws: Floats, groups: pd.Index, which: str) -> pd.D
     return pd.DataFrame(panel.by_row(probabilities), panel.index, groups)
 
 
+def balanced_shape(spec: GroupSpec, n_firms: Any, n_periods: Any) -> tuple[int, int] | None:
+    """Return the size of a panel to simulate, or None for one like the sample."""
+    if n_firms is None and n_periods is None:
+        return None
+    firms = spec.sample.n_firms if n_firms is None else n_firms
+    periods = spec.sample.n_periods if n_periods is None else n_periods
+    return require_integer("n_firms", firms, 1), require_integer("n_periods", periods, 1)
+
+
+def label_groups(labels: pd.Index, groups: Integers, index: pd.Index) -> pd.Series:
+    """Label one group a row, where -1 stands for none."""
+    if not labels.equals(pd.RangeIndex(len(labels))):
+        return pd.Series(pd.Categorical.from_codes(groups, labels), index, name="group")
+    series = pd.Series(groups, index, np.int64, "group")
+    return series.astype("Int64").mask(groups < 0) if (groups < 0).any() else series
+
+
 def simulate(
     spec: GroupSpec,
     data: GroupData | None,
     values: Floats,
     shape: tuple[int, int] | None,
     rng: np.random.Generator,
-) -> tuple[pd.DataFrame, Integers]:
-    """Draw a panel like the sample, or a balanced one of (firms, periods), and its groups."""
+) -> pd.DataFrame:
+    """Draw a panel like the sample, or a balanced one of (firms, periods), with its groups."""
     sample = spec.sample
     if shape is None:
         panel, likelihood = require_data(data)
@@ -230,7 +248,8 @@ def simulate(
     frame = pd.DataFrame(sample.center + sample.scale * rows, index, sample.variables)
     if sample.levels:
         frame = collapse(frame, sample.levels)[sample.given_variables]
-    return frame, groups
+    name = "true_group" if "group" in frame.columns else "group"
+    return frame.assign(**{name: label_groups(spec.groups, groups, index).array})
 
 
 def refuse_too_many_cells(count: int) -> None:

@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
 
 from sgdyn._base.checks import require_integer, show
 from sgdyn._base.types import Flags, Floats, Integers
-from sgdyn.hmm.analysis.mobility import score_limit
 from sgdyn.hmm.components.group_spec import GroupData, GroupSpec
 from sgdyn.hmm.data.panel import Panel
 
@@ -144,27 +142,3 @@ def roster(members: Members, time: Any, top: int | None, names: pd.Series | None
         columns = {"name": known.to_numpy()[firms]} | columns
     keys = [spec.groups[table.group], members.data.panel.entities[firms]]
     return pd.DataFrame(columns, pd.MultiIndex.from_arrays(keys))
-
-
-def share_limits(members: Members, plausible: Any, alpha: float) -> pd.DataFrame:
-    """Return each (period, group)'s share of the firms observed then, with its limits.
-
-    Wilson's margins for so many firms are combined, by Zou and Donner's MOVER, with how far the
-    `plausible` values move the share by placing the same firms differently.
-    """
-    periods, which, sizes = np.unique(members.period, return_inverse=True, return_counts=True)
-
-    def shares(smoothed: Floats) -> Floats:
-        totals = [np.bincount(which, column) for column in smoothed[members.steps].T]
-        return (np.transpose(totals) / sizes[:, None]).clip(0, 1)
-
-    estimate, levels = shares(members.smoothed), np.array([alpha / 2, 1 - alpha / 2])
-    limits = score_limit(estimate, np.zeros(1), 1.0 * sizes[:, None], ndtri(levels)[:, None, None])
-    margins = abs(limits - estimate)
-    if len(plausible):
-        others = [shares(each.smoothed) for each in members.data.likelihood.memberships(plausible)]
-        margins = np.hypot(margins, np.quantile(others, levels, axis=0) - estimate)
-    table = {"estimate": estimate, "lower": estimate - margins[0], "upper": estimate + margins[1]}
-    index = [members.spec.sample.period_labels(periods), members.spec.groups]
-    columns = {name: column.clip(0, 1).ravel() for name, column in table.items()}
-    return pd.DataFrame(columns, pd.MultiIndex.from_product(index))

@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from sgdyn._base.checks import require_choice
 from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn.hmm.analysis.derived import Derived
 from sgdyn.hmm.analysis.quantities import limits_around, with_exit
 from sgdyn.hmm.components.choice import LogitChoice
 from sgdyn.hmm.components.ends import fates
 from sgdyn.hmm.components.group_spec import GroupSpec
+from sgdyn.hmm.data.sample import PanelSample
 from sgdyn.hmm.data.tiles import TiledPanel, evenly_spaced
 
 # To stay quick, intervals take this many draws, each averaged over at most this many steps.
@@ -60,6 +62,12 @@ def determined_by(covariates: Floats, variables: Floats) -> Flags:
     return flags
 
 
+def among_variables(sample: PanelSample, covariates: Floats | None, variables: Floats) -> Flags:
+    """Flag the transition covariates that are grouping variables, or are made from them."""
+    flags = named_after(sample.covariates.names, sample.variables)
+    return flags if covariates is None else flags | determined_by(covariates, variables)
+
+
 def marked(table: pd.DataFrame, names: pd.Index) -> pd.DataFrame:
     """Add the column ``grouping_variable``, if some covariate of the table is among `names`."""
     marks = table.index.get_level_values("covariate").isin(names)
@@ -72,6 +80,11 @@ class Slopes(NamedTuple):
     positions: Integers
     index: pd.MultiIndex
     rises: Floats
+
+    def pick(self, spec: GroupSpec, by_parameter: pd.Series) -> Floats:
+        """Return these slopes' entries of a Series such as `bse`."""
+        places = np.searchsorted(spec.parameters.free, spec.emission.size + self.positions)
+        return by_parameter.to_numpy()[places]
 
 
 def move_slopes(spec: GroupSpec) -> Slopes:
@@ -102,13 +115,17 @@ def first_slopes(spec: GroupSpec) -> Slopes:
     return Slopes(rule.size + rule.first.free, index, np.tile(rises, spec.k_groups - 1))
 
 
-def tabulate_odds(which: Slopes, slopes: Floats, errors: Floats, per: str) -> pd.DataFrame:
-    """Tabulate some slopes a unit, given as rows of estimates, lower and upper limits."""
+def tabulate_odds(
+    spec: GroupSpec, which: Slopes, estimates: Floats, errors: pd.Series, per: str
+) -> pd.DataFrame:
+    """Tabulate some slopes, given rows of all the values and their limits, and all `bse`."""
+    require_choice("per", per, ("unit", "sd"))
+    slopes = estimates[:, spec.emission.size + which.positions]
     rise = which.rises if per == "sd" else 1.0
     with np.errstate(over="ignore"):
         ratio, lower, upper = np.exp(slopes * rise)
     table = {"odds_ratio": ratio, "lower": lower, "upper": upper}
-    table |= {"rise": rise, "slope": slopes[0], "std_err": errors}
+    table |= {"rise": rise, "slope": slopes[0], "std_err": which.pick(spec, errors)}
     return pd.DataFrame(table, which.index)
 
 

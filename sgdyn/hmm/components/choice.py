@@ -73,9 +73,13 @@ class LogitChoice:
     def chances(self, values: Floats, covariates: Floats) -> Floats:
         """Return the (row, source, target) probabilities at rows of covariates."""
         most, slopes = hmm_kernels.LARGEST_EXPONENT, values[self.slopes]
-        exponents = np.tensordot(covariates[:, : slopes.shape[2]], slopes, (1, 2)).clip(-most, most)
-        weights = np.maximum(values[self.table], self.floors) * np.exp(exponents)
-        return np.maximum(weights / weights.sum(axis=-1, keepdims=True), self.floors)
+        # With the rows last, each operation runs along them and not along a few targets.
+        weights = np.tensordot(slopes, covariates[:, : slopes.shape[2]], (2, 1))
+        np.exp(weights.clip(-most, most, out=weights), out=weights)
+        weights *= np.maximum(values[self.table], self.floors)[..., None]
+        weights /= weights.sum(axis=1, keepdims=True)
+        np.maximum(weights, self.floors[..., None], out=weights)
+        return np.ascontiguousarray(weights.transpose(2, 0, 1))
 
     def per_probability(self, amounts: Floats | float, values: Floats) -> Floats:
         """Divide by the table, with 0 for the choices that are ruled out."""

@@ -3,10 +3,11 @@
 *Values* are all the numbers that the kernels use, in one vector: the emission's, then the rule's.
 """
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from scipy.special import entr
@@ -20,6 +21,12 @@ from sgdyn.hmm.data.tiles import TiledPanel
 
 # Compiled loops return to Python, for progress and Ctrl-C, after about this many operations.
 _OPERATIONS_PER_CALL = 2e8
+_WORTH_A_THREAD = 1e6  # operations; a shorter pass is over before another thread has woken
+_MOST_DRAWS_AT_ONCE = 4  # Each holds the probabilities of the whole panel.
+# A chunk has at most so many steps, and so many entries (2 MB) in its steps' transition matrices.
+_STEPS_PER_CHUNK, _MOVES_PER_CHUNK = 8192, 2**18
+
+Outcome = TypeVar("Outcome")
 
 
 class Membership(NamedTuple):
@@ -146,12 +153,25 @@ class PanelLikelihood:
             total /= len(draws)
         return sums
 
-    def memberships(self, draws: Floats) -> Iterator[Membership]:
-        """Filter and smooth at each row of values in turn."""
-        with self.threaded() as engine:
-            for values in draws:
-                self._add_membership(engine, values, membership := self._zeros())
-                yield membership
+    def at_each(
+        self, draws: Floats, use: Callable[[Floats, Membership], Outcome]
+    ) -> Iterator[Outcome]:
+        """Filter and smooth at each row of values, and yield what `use` makes of each in turn.
+
+        Threads share the rows, which speeds up `use` too, and a single long firm.
+        """
+        own = threading.local()
+
+        def at(values: Floats) -> Outcome:
+            if not hasattr(own, "engine"):
+                own.engine = self.engine()
+            self._add_membership(own.engine, values, membership := self._zeros())
+            return use(values, membership)
+
+        n_threads = _MOST_DRAWS_AT_ONCE if self.pass_cost > _WORTH_A_THREAD else 1
+        with thread_map(self.n_jobs, n_threads) as mapper:
+            for first in range(0, len(draws), _MOST_DRAWS_AT_ONCE):
+                yield from mapper(at, draws[first : first + _MOST_DRAWS_AT_ONCE])
 
     def _add_membership(self, engine: hmm_kernels.Engine, values: Floats, sums: Membership) -> None:
         require_valid(engine, values)
@@ -161,7 +181,7 @@ class PanelLikelihood:
         # The kernel's filter has already seen whether the firm lasts another period.
         engine.smooth(filtered := np.zeros_like(sums.filtered), sums.smoothed, sums.loglike)
         filtered /= self.rule.fate_chances(values, self.panel, slice(None))
-        sums.filtered[:] += filtered / filtered.sum(axis=1, keepdims=True)
+        sums.filtered[:] += filtered / np.einsum("tk->t", filtered)[:, None]
 
     def _zeros(self) -> Membership:
         shape = self.panel.n_steps, self.k_groups
@@ -190,8 +210,11 @@ class PanelLikelihood:
         """Return the rows of some steps, less their shift."""
         return self.panel.rows(steps) - self.emission.shifts(values, self.panel, steps)
 
-    def chunks(self, start: int = 0, stop: int | None = None, size: int = 8192) -> list[Integers]:
+    def chunks(
+        self, start: int = 0, stop: int | None = None, size: int | None = None
+    ) -> list[Integers]:
         """Cut a range of steps into pieces whose work arrays stay small."""
+        size = size or min(_STEPS_PER_CHUNK, _MOVES_PER_CHUNK // self.k_groups**2)
         steps = np.arange(start, self.panel.n_steps if stop is None else stop)
         return [steps[first : first + size] for first in range(0, len(steps), size)]
 

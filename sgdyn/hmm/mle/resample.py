@@ -131,8 +131,9 @@ def simulate_panel(
 
 def match_groups(likelihood: PanelLikelihood, reference: Floats, values: Floats) -> Integers:
     """Return the group under `values` that shares most rows with each of the reference's."""
-    pair = replace(likelihood, n_jobs=1).memberships(np.array([reference, values]))
-    ours, theirs = (each.smoothed[likelihood.panel.observed] for each in pair)
+    ours, theirs = replace(likelihood, n_jobs=1).at_each(
+        np.array([reference, values]), lambda _, each: each.smoothed[likelihood.panel.observed]
+    )
     order = linear_sum_assignment(ours.T @ theirs, maximize=True)[1]
     return order if likelihood.rule.keeps_mask(order) else np.arange(len(order))
 

@@ -143,10 +143,10 @@ def plot_membership(
     stride = -(-sample.n_periods // MOST_PIXELS)
     lines, steps = lines[tiled.observed[steps]], steps[tiled.observed[steps]]
 
-    image = np.zeros((len(firms), -(-sample.n_periods // stride), 4))
+    image = np.zeros((len(firms), -(-sample.n_periods // stride), 4), np.uint8)
     pixels = colors[smoothed[steps].argmax(axis=1)]
     pixels[:, 3] = smoothed[steps].max(axis=1).clip(0, 1) ** 1.5
-    image[lines, tiled.period_of_step[steps] // stride] = pixels
+    image[lines, tiled.period_of_step[steps] // stride] = (255 * pixels).round()
     named = tiled.n_firms <= _MOST_NAMED_FIRMS
     fig, ax = axes(ax, fig, (6.4, min(1.4 + 0.22 * len(firms), 8.5) if named else 6))
     extent = (-0.5, sample.n_periods - 0.5, len(firms) - 0.5, -0.5)

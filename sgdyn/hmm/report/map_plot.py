@@ -224,14 +224,15 @@ def plot_map(
         relative = (points["size"] / points["size"].max()).fillna(0)
         areas = (relative * min(900, 9000 / max(relative.sum(), 1))).clip(min(usual, 5))
     drawn = points.assign(area=areas).sort_values("area", ascending=False, kind="stable")
-    for group, own in drawn.groupby("group"):
+    # Points that all look alike are drawn many times as fast, so the named ones go apart.
+    for (is_named, group), own in drawn.groupby([drawn.index.isin(named), "group"], sort=False):
         ax.scatter(
-            *(own.x, own.y, own.area),
+            *(own.x, own.y, usual if size is None else own.area),
             color=colors[group],
             marker="o" if size is not None else style.marker(group),
             alpha=0.7,
-            edgecolors=np.where(own.index.isin(named), "black", "white").tolist(),
-            linewidths=np.where(own.index.isin(named), 0.8, 0.4 * (usual > 3)).tolist(),
+            edgecolors="black" if is_named else "white",
+            linewidths=0.8 if is_named else 0.4 * (usual > 3),
             rasterized=len(points) > _MOST_VECTOR_POINTS,
             zorder=3,
         )

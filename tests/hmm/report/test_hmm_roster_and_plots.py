@@ -40,7 +40,9 @@ def result(banks):
 def points(figure):
     """Return the firms' places and areas, in the order of their first coordinate."""
     firms = [each for each in figure.axes[0].collections if each.zorder == 3]
-    table = np.vstack([np.c_[each.get_offsets(), each.get_sizes()] for each in firms])
+    places = [each.get_offsets() for each in firms]
+    sizes = [np.resize(each.get_sizes(), len(each.get_offsets())) for each in firms]
+    table = np.c_[np.vstack(places), np.concatenate(sizes)]
     return table[table[:, 0].argsort()]
 
 
