@@ -26,7 +26,7 @@ from sgdyn.hmm.mle import covariance, sandwich, time_profile
 from sgdyn.hmm.mle.clusters import stretch
 from sgdyn.hmm.mle.covariance import Covariance
 from sgdyn.hmm.report import group_plots
-from sgdyn.hmm.report.group_summary import group_label
+from sgdyn.hmm.report.group_tables import group_label
 from sgdyn.hmm.results import KEPT_BY_ALL, GroupResults
 
 if TYPE_CHECKING:

@@ -1484,7 +1484,7 @@ class GroupResults(Results):
                 self._spec, self._variances, self._mean_variances(), name
             )
 
-        return group_columns(summary, estimates, self.converged, which, options, errors)
+        return group_columns(self._spec, summary, estimates, self.converged, which, options, errors)
 
     @classmethod
     def _from_format_1(cls, state: State) -> State:

@@ -16,7 +16,7 @@ from sgdyn._base.resampling import resample
 from sgdyn._base.summary import PrintsSummary, Summary
 from sgdyn._base.tables import Facts, Table
 from sgdyn._base.types import Floats, Integers, Seed
-from sgdyn.hmm.analysis.matching import adjusted_rand, cross_counts, partners
+from sgdyn.hmm.analysis.overlap import adjusted_rand, cross_counts, partners
 from sgdyn.hmm.components.likelihood import PanelLikelihood
 from sgdyn.hmm.mle import search
 from sgdyn.hmm.mle.clusters import FEWEST_FIRMS

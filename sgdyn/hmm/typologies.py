@@ -12,7 +12,8 @@ from sgdyn._base.checks import align, require_choice, require_data, show
 from sgdyn._base.summary import PrintsSummary, Summary
 from sgdyn._base.tables import Facts, Table
 from sgdyn._base.types import Integers
-from sgdyn.hmm.analysis.matching import adjusted_rand, cross_counts, find_rows, partners
+from sgdyn.hmm.analysis.matching import find_rows
+from sgdyn.hmm.analysis.overlap import adjusted_rand, cross_counts, partners
 from sgdyn.hmm.data.panel import Panel
 
 # Groups are matched by their rows if the fits share at least this part of each group's.

@@ -2,10 +2,10 @@
 
 import numpy as np
 from scipy.cluster.vq import kmeans, vq
-from scipy.optimize import linear_sum_assignment
 
 from sgdyn._base.randomness import as_generator
 from sgdyn._base.types import Floats, Integers, Seed
+from sgdyn.hmm.analysis.overlap import cross_counts, partners
 
 
 def cluster_each_period(panel: Floats, k_groups: int, rng: Seed) -> Integers:
@@ -25,9 +25,8 @@ def cluster_each_period(panel: Floats, k_groups: int, rng: Seed) -> Integers:
 
 def match(groups: Integers, reference: Integers, k_groups: int) -> Integers:
     """Relabel groups to agree with a reference as often as possible."""
-    agreement = np.zeros((k_groups, k_groups))
-    np.add.at(agreement, (groups, reference), 1)
-    return linear_sum_assignment(agreement, maximize=True)[1][groups]
+    counts = cross_counts(groups.ravel(), reference.ravel(), (k_groups, k_groups))
+    return partners(counts)[groups]
 
 
 def count_switches(groups: Integers, truth: Integers) -> tuple[int, int]:

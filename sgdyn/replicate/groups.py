@@ -10,7 +10,7 @@ from sgdyn._base.tables.side_by_side import table
 from sgdyn.datasets import simulated_banks
 from sgdyn.hmm.gibbs_results import GibbsResults
 from sgdyn.hmm.model import StrategicGroupHMM
-from sgdyn.hmm.report.group_summary import group_label
+from sgdyn.hmm.report.group_tables import group_label
 from sgdyn.hmm.selection import select_groups
 from sgdyn.replicate.clustering import cluster_each_period, count_switches, match
 from sgdyn.replicate.report import Report

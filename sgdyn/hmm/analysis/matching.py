@@ -1,4 +1,4 @@
-"""Matching the rows and the groups of two typologies, and measuring their agreement."""
+"""Finding in a panel the period of a time, and the rows of another table."""
 
 from collections.abc import Hashable
 from contextlib import suppress
@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_integer_dtype
-from scipy.optimize import linear_sum_assignment
 
 from sgdyn._base.checks import plain_spelling, show
 from sgdyn._base.types import Floats, Integers
@@ -94,28 +93,3 @@ def _find_firms(known: pd.Index, names: pd.Index) -> Integers:
         if spelt.is_unique:
             places = np.where(places < 0, spelt.get_indexer(plain_spelling(distinct)), places)
     return np.append(places, -1)[codes]
-
-
-def cross_counts(ours: Integers, theirs: Integers, shape: tuple[int, int]) -> Integers:
-    """Count the rows in each pair of one of our groups and one of theirs."""
-    return np.bincount(ours * shape[1] + theirs, minlength=shape[0] * shape[1]).reshape(shape)
-
-
-def adjusted_rand(counts: Integers) -> float:
-    """Return Hubert and Arabie's (1985) index: 1 for the same partition, and 0 by chance."""
-
-    def pairs(sizes: np.ndarray) -> float:
-        return float((sizes * (sizes - 1.0)).sum() / 2)
-
-    together, ours, theirs = pairs(counts), pairs(counts.sum(axis=1)), pairs(counts.sum(axis=0))
-    by_chance = ours * theirs / max(pairs(counts.sum()), 1)
-    most = (ours + theirs) / 2
-    return 1.0 if together == ours == theirs else (together - by_chance) / (most - by_chance)
-
-
-def partners(likeness: Floats | Integers) -> Integers:
-    """Return for each of our groups one of theirs, so that the pairs are most alike, or -1."""
-    ours, theirs = linear_sum_assignment(likeness, maximize=True)
-    matched = np.full(len(likeness), -1)
-    matched[ours] = theirs
-    return matched

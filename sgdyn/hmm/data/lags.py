@@ -6,7 +6,7 @@ formula then reads that column, and a row whose earlier period is absent has a m
 
 import ast
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -115,7 +115,7 @@ class Lags:
         if not (complete := complete_rows(formula, rows)).any():
             return pd.Series(np.nan, rows.index)
         if terms := self.terms.get(expression):
-            design = replace(terms, context={**context, **terms.context}).evaluate(rows[complete])
+            design = terms.borrowing(context).evaluate(rows[complete])
         else:
             terms, design = Terms.learn(formula, rows[complete], context)
             self.terms[expression] = terms

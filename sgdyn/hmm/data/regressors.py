@@ -1,6 +1,6 @@
 """A group model's regressors: reading them, checking them, and their units."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -161,7 +161,7 @@ def evaluate_regressors(
         return pd.DataFrame(to_floats(data[names]), data.index, names)
     if not (rows := complete_rows(terms.formula, data)).any():
         return pd.DataFrame(np.nan, data.index, names)
-    terms = replace(terms, context={**context, **terms.context})
+    terms = terms.borrowing(context)
     return spread_design(terms.evaluate(data.loc[rows]), rows, data.index)[names]
 
 

@@ -1,7 +1,7 @@
 """The formula that lists a panel's variables."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -59,7 +59,7 @@ class Variables:
         parts = []
         for term in self.terms:
             columns, rows = _inputs(term.formula, data)
-            values = replace(term, context={**context, **term.context}).evaluate(columns)
+            values = term.borrowing(context).evaluate(columns)
             parts.append(_spread(term, values, rows))
         return pd.concat(parts, axis=1).set_axis(data.index)
 

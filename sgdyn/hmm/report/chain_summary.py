@@ -1,21 +1,19 @@
 """What exit, a mask of moves and the first group's options add to a summary."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
 from sgdyn._base.summary import Section
-from sgdyn._base.tables import CrossTable, Table
+from sgdyn._base.tables import Table
 from sgdyn.hmm.components.group_spec import GroupSpec
 from sgdyn.hmm.report.group_findings import GroupFindings
+from sgdyn.hmm.report.group_tables import by_group, group_label, odds_table
 
 
 def describe_chain(spec: GroupSpec, fit: GroupFindings, alpha: float) -> Section:
     """Return the section, which is empty for a model with none of these options."""
     rule, notes = spec.rule, []
     tables: list[Table] = []
-    labels = {g: f"group {g}" if isinstance(g, int | np.integer) else str(g) for g in spec.groups}
     has_errors = bool(rule.logits) and fit.interval("means").lower.notna().any()
     rows: dict[str, pd.DataFrame] = {}
     if rule.ends.entrant_share is not None and has_errors:
@@ -28,10 +26,9 @@ def describe_chain(spec: GroupSpec, fit: GroupFindings, alpha: float) -> Section
         frame = pd.concat(rows, names=["quantity"])
         formats = {label: ",.1f" if "life" in label else ".3f" for label in rows}
         title = f"Entry and exit, with {100 * (1 - alpha):g}% intervals"
-        style: dict[str, Any] = {"headers": labels, "corner": "", "formats": formats}
-        tables.append(CrossTable(frame, title, "entry_and_exit", across="group", **style))
+        tables.append(by_group(spec, frame, title, "entry_and_exit", formats=formats))
     if rule.first:
-        tables.append(_first_odds(fit.initial_odds_ratios(), labels[spec.groups[0]], alpha))
+        tables.append(_first_odds(fit.initial_odds_ratios(), group_label(spec.groups[0]), alpha))
         if spec.sample.starters:
             notes.append("The shares of first rows are those of a firm at the covariates' means.")
     if rule.exit and spec.k_groups > 1 and not rule.frozen:
@@ -57,13 +54,6 @@ def describe_chain(spec: GroupSpec, fit: GroupFindings, alpha: float) -> Section
 
 
 def _first_odds(ratios: pd.DataFrame, baseline: str, alpha: float) -> Table:
-    evidence = "probability" if "probability" in ratios else "pvalue"
-    return Table(
-        ratios[["slope", "odds_ratio", "lower", "upper", evidence]],
-        f"First group against {baseline}: slopes a unit; odds ratios a std. dev., or a dummy",
-        "initial_odds_ratios",
-        alpha=alpha,
-        headers={"odds_ratio": "odds ratio", "probability": "P(>1)", "pvalue": "P>|z|"},
-        labels=[f"{group}: {name}" for group, name in ratios.index],
-        corner="group: covariate",
-    )
+    labels = [f"{group}: {name}" for group, name in ratios.index]
+    style = {"alpha": alpha, "labels": labels, "corner": "group: covariate"}
+    return odds_table(ratios, f"First group against {baseline}", "initial_odds_ratios", **style)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from sgdyn._base.checks import require_choice
@@ -12,13 +11,13 @@ from sgdyn._base.summary import Summary
 from sgdyn._base.tables import CrossTable, Table
 from sgdyn._base.tables.columns import Column, FitColumns
 from sgdyn._base.types import Floats
-from sgdyn.hmm.analysis import quantities
 from sgdyn.hmm.components.group_spec import GroupSpec
-from sgdyn.hmm.report.group_summary import WHERE_PROFILES_ARE, group_label
+from sgdyn.hmm.report.group_summary import where_profiles_are
+from sgdyn.hmm.report.group_tables import group_label
 
 _CONTENTS = {
     "profiles": "Group means",
-    "transition": "Probabilities of moving from the row's group to the column's{where}",
+    "transition": "Probabilities of moving from the row's group to the column's",
     "sizes": "Group sizes",
     "control_effects": "Slopes of the controls",
     "switching_effects": "Each group's own slopes, by regressor and then variable",
@@ -35,24 +34,36 @@ _CONTENTS = {
 _QUANTITIES = {"profiles": "means"} | {
     name: name for name in ("transition", "control_effects", "switching_effects", "time_effects")
 }
-_STEP = 1e-5  # of a standard error; all those quantities but counts' means are linear anyway
+# For each kind of errors that a summary names, what is said of intervals and of standard errors
 _ERRORS = {
-    "clustered": "Intervals allow for dependence within firms.",
-    "observed inf.": "Intervals come from the observed information.",
-    "bootstrap of firms": "Intervals come from a bootstrap of firms.",
-    "param. bootstrap": "Intervals come from a parametric bootstrap.",
-    "widened": "Posterior intervals are widened for dependence within firms.",
-    "the posterior's": "Intervals are the posterior's.",
+    kind: (f"Intervals {rest}.", f"Standard errors {rest}.")
+    for kind, rest in {
+        "clustered": "allow for dependence within firms",
+        "observed inf.": "come from the observed information",
+        "bootstrap of firms": "come from a bootstrap of firms",
+        "param. bootstrap": "come from a parametric bootstrap",
+    }.items()
+} | {
+    "widened": (
+        "Posterior intervals are widened for dependence within firms.",
+        "Standard errors are the posterior's standard deviations, widened for dependence within "
+        "firms.",
+    ),
+    "the posterior's": (
+        "Intervals are the posterior's.",
+        "Standard errors are the posterior's standard deviations.",
+    ),
 }
 
 
 def group_columns(
+    spec: GroupSpec,
     summary: Summary,
     parameters: Callable[[], pd.DataFrame],
     converged: bool,
     which: str | None,
     options: dict[str, Any],
-    errors: Callable[[str], Floats] | None = None,
+    errors: Callable[[str], Floats],
 ) -> FitColumns:
     """Gather one of the summary's tables, or for "coefficients" the `parameters`.
 
@@ -67,70 +78,57 @@ def group_columns(
         columns, content = [Column("Groups", _readable(parameters()))], "Parameters"
     else:
         table = summary.named(which)[0]
-        where = ", at the covariates' means" * ("covariates" in table.title)
-        content = _CONTENTS.get(which, "").format(where=where) or table.title.partition(", with")[0]
-        if which == "transition" and "entry_and_exit" in names and _has_exit(summary):
-            content += ", among firms that remain"
-        groups = summary.table("profiles").index.unique("group")
+        content = _content(spec, table)
         is_odds = which.endswith("odds_ratios")
-        columns = _by_destination(table, groups) if is_odds else _columns(table)
-    if which == "profiles" and "probabilities" in table.title:
-        content += ", or the probabilities of a variable's categories"
+        columns = _by_destination(table, spec.groups) if is_odds else _columns(table)
     if which in ("profiles", "transition"):
         shares = summary.table("sizes").loc["share of rows", "estimate"]
         # A column beyond the groups', such as that of exits, has no share.
         for column, share in zip(columns, shares, strict=False):
             column.facts["Share of observations"] = share
 
-    where_profiles = [note for note in summary.notes if note.startswith(WHERE_PROFILES_ARE)]
-    remarks = where_profiles if which == "profiles" else []
+    remarks = where_profiles_are(spec) if which == "profiles" else []
     if which == "coefficients":
         remarks.append("Parentheses name the group, or a move's two groups, and any variable.")
         remarks += ["A move's slope is in log odds a unit."] * ("odds_ratios" in names)
     known = summary.table("facts")["value"]
     kind = known.get("Errors", known.get("Intervals"))
+    on_intervals, on_errors = _ERRORS.get(kind, ("", ""))
     facts = {"Firms": known["Firms"], "Observations": known["Rows"]}
     facts |= {label: known[label] for label in ["Log-likelihood"] if label in known}
     fit = FitColumns(
         columns,
         content,
-        _on_standard_errors(kind) if which == "coefficients" else _ERRORS.get(kind, ""),
+        on_errors if which == "coefficients" else on_intervals,
         facts=facts,
         remarks=remarks + ["The fit did not converge."] * (not converged),
         beneath="std_err" if which == "coefficients" else "interval",
         is_regression=which == "control_effects",
         error_type=kind,
     )
-    if errors is None or which not in _QUANTITIES:
+    if which not in _QUANTITIES:
         return fit
 
     def with_errors() -> FitColumns:
         frame = table.frame.assign(std_err=errors(_QUANTITIES[which]))
         frame["std_err"] = frame.std_err.where(frame.lower.notna())
         parts = zip(columns, _columns(replace(table, frame=frame)), strict=True)
-        sentence = _on_standard_errors(kind)
         return replace(
-            fit, columns=[replace(old, terms=new.terms) for old, new in parts], errors=sentence
+            fit, columns=[replace(old, terms=new.terms) for old, new in parts], errors=on_errors
         )
 
     return replace(fit, with_errors=with_errors)
 
 
-def _on_standard_errors(kind: str) -> str:
-    if "osterior" not in (on_intervals := _ERRORS.get(kind, "")):
-        return on_intervals.replace("Intervals", "Standard errors")
-    widened = ", widened for dependence within firms" * (kind == "widened")
-    return f"Standard errors are the posterior's standard deviations{widened}."
-
-
-def standard_errors(spec: GroupSpec, values: Floats, covariance: Floats, name: str) -> Floats:
-    """Return the errors of a quantity by the delta method, given the parameters' covariance."""
-    parameters, sizes = spec.parameters, np.sqrt(np.diag(covariance))
-    steps = _STEP * np.where(sizes > 0, sizes, 1)
-    moved = values + parameters.jacobian.T.toarray() * steps[:, None]
-    at, _ = quantities.evaluate(spec, name, parameters.natural(np.vstack([values, moved])))
-    slopes = (at[1:] - at[0]) / steps[:, None]
-    return np.sqrt((slopes * (covariance @ slopes)).sum(axis=0).clip(0))
+def _content(spec: GroupSpec, table: Table) -> str:
+    """Say what the numbers of one of the summary's tables are."""
+    content = _CONTENTS.get(table.name, table.title.partition(", with")[0])
+    if table.name == "transition":
+        content += ", at the covariates' means" * bool(spec.rule.n_slopes)
+        content += ", among firms that remain" * bool(spec.rule.exit)
+    if table.name == "profiles" and spec.sample.levels:
+        content += ", or the probabilities of a variable's categories"
+    return content
 
 
 def _readable(parameters: pd.DataFrame) -> pd.DataFrame:
@@ -139,10 +137,6 @@ def _readable(parameters: pd.DataFrame) -> pd.DataFrame:
     has_test = ~kinds.isin(["cov", "var", "scale", "tail_df", "initial", "transition", "exit"])
     readable = parameters.assign(pvalue=parameters.pvalue.where(has_test))
     return readable.set_axis(parameters.index.str.replace(r"\[(.*)\]$", r" (\1)", regex=True))
-
-
-def _has_exit(summary: Summary) -> bool:
-    return any("exit" in row for row in summary.table("entry_and_exit").index.unique(0))
 
 
 def _columns(table: Table) -> list[Column]:

@@ -26,4 +26,4 @@ class GroupFindings(NamedTuple):
     conf_int: Callable[[], pd.DataFrame]
     stays: Callable[[], pd.DataFrame]
     odds_ratios: Callable[[], pd.DataFrame]
-    initial_odds_ratios: Callable[[], pd.DataFrame] = pd.DataFrame
+    initial_odds_ratios: Callable[[], pd.DataFrame]

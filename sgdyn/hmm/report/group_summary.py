@@ -1,13 +1,12 @@
 """The tables and notes of a group model's summary."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sgdyn._base.summary import PrintedFrame, Section, Summary
+from sgdyn._base.summary import PrintedFrame, Summary
 from sgdyn._base.tables import CrossTable, Facts, Sentences, Table, number
 from sgdyn._base.tables.formats import Format
 from sgdyn._base.tables.terms import MOST_DUMMIES, TermFilter, fold_lines
@@ -17,14 +16,12 @@ from sgdyn.hmm.components.student import LEAST_DF, MOST_DF
 from sgdyn.hmm.mle import artefacts
 from sgdyn.hmm.report.chain_summary import describe_chain
 from sgdyn.hmm.report.group_findings import GroupFindings
+from sgdyn.hmm.report.group_tables import by_group, group_label, odds_table
 
 # Residual autocorrelation worth a note: this large, and this many standard errors from 0
 NOTABLE_AUTOCORRELATION, _NOTABLE_Z = 0.2, 4
-WHERE_PROFILES_ARE = "The profiles are those"  # begins a note that papers need too
 _NO_SLOPE = 1e-6  # standard errors; a move that is never seen has a slope of 0 but for rounding
 _LIMITS = ["estimate", "lower", "upper"]
-# What the model's options add
-_SECTIONS: tuple[Callable[[GroupSpec, GroupFindings, float], Section], ...] = (describe_chain,)
 
 
 def summarize(spec: GroupSpec, fit: GroupFindings, title: str, alpha: float) -> Summary:
@@ -41,9 +38,6 @@ def summarize(spec: GroupSpec, fit: GroupFindings, title: str, alpha: float) -> 
         "Periods": f"{first} to {last}",
         "Step": sample.grid.spacing,
     }
-    sections = [describe(spec, fit, alpha) for describe in _SECTIONS]
-    for section in sections:
-        facts |= section.facts
     groups = [group_label(group) for group in spec.groups]
     tables: list[Table] = [Facts(facts | fit.facts, title)]
     if fit.verdict:
@@ -79,30 +73,11 @@ def summarize(spec: GroupSpec, fit: GroupFindings, title: str, alpha: float) -> 
     if spec.rule.n_slopes or (spec.rule.exit and spec.rule.exit.slopes.size):
         tables.append(_odds_ratios(fit, alpha))
         notes += _covariate_notes(fit) if spec.k_groups > 1 else []
-    for section in sections:
-        tables += section.tables
-        notes += section.notes
+    chain = describe_chain(spec, fit, alpha)
+    tables += chain.tables
+    notes += chain.notes
     notes += _option_notes(spec, fit, groups) + _data_notes(spec, fit, groups)
     return Summary(tables, notes, unprinted)
-
-
-def group_label(group: object) -> str:
-    """Spell a group's name or number."""
-    return f"group {group}" if isinstance(group, int | np.integer) else str(group)
-
-
-def by_group(
-    spec: GroupSpec,
-    frame: pd.DataFrame,
-    title: str,
-    name: str,
-    across: str = "group",
-    **options: Any,
-) -> CrossTable:
-    """Lay out estimates, and any limits, with a column for each group."""
-    headers = {group: group_label(group) for group in spec.groups} | options.pop("headers", {})
-    options.setdefault("corner", "")
-    return CrossTable(frame, title, name, across=across, headers=headers, **options)
 
 
 def _stacked(spec: GroupSpec, rows: dict[str, Floats]) -> pd.DataFrame:
@@ -222,20 +197,12 @@ def printed_checks(checks: pd.DataFrame) -> pd.DataFrame:
 def _odds_ratios(fit: GroupFindings, alpha: float) -> Table:
     ratios = fit.odds_ratios()
     ratios["slope"] = ratios.slope.mask(abs(ratios.slope) < _NO_SLOPE * ratios.std_err, 0)
-    evidence = "probability" if "probability" in ratios else "pvalue"
     labels = [
         f"{source} to {target}: {name}{'*' * (name in fit.grouping_covariates)}"
         for source, target, name in ratios.index
     ]
-    return Table(
-        ratios[["slope", "odds_ratio", "lower", "upper", evidence]],
-        "Moves against staying: slopes a unit; odds ratios a std. dev., or a dummy",
-        "odds_ratios",
-        alpha=alpha,
-        headers={"odds_ratio": "odds ratio", "probability": "P(>1)", "pvalue": "P>|z|"},
-        labels=labels,
-        corner="move: covariate",
-    )
+    style = {"alpha": alpha, "labels": labels, "corner": "move: covariate"}
+    return odds_table(ratios, "Moves against staying", "odds_ratios", **style)
 
 
 def _shift(fit: GroupFindings, name: str, title: str) -> CrossTable:
@@ -265,6 +232,14 @@ def _count_parameters(spec: GroupSpec, fit: GroupFindings, level: str) -> CrossT
     return by_group(spec, frame, title, "count_parameters", formats=formats, format=".3f")
 
 
+def where_profiles_are(spec: GroupSpec) -> list[str]:
+    """Say at which values of any regressors the groups have their means."""
+    where = ["in the average period"] * spec.time_effects
+    where += ["at the controls' means"] * bool(spec.sample.controls)
+    where += ["at the switching regressors' means"] * bool(spec.sample.switching)
+    return [f"The profiles are those {' and '.join(where)}."] if where else []
+
+
 def _option_notes(spec: GroupSpec, fit: GroupFindings, groups: list[str]) -> list[str]:
     emission, notes = spec.emission, []
     if np.isfinite(emission.df(fit.values)):
@@ -275,11 +250,7 @@ def _option_notes(spec: GroupSpec, fit: GroupFindings, groups: list[str]) -> lis
         if np.isclose(limits.estimate, [LEAST_DF, MOST_DF]).any():
             is_normal = bool(limits.estimate > MOST_DF / 2)
             notes[-1] += f" That is their limit{': the normal family would do' * is_normal}."
-    if emission.shift or spec.sample.switching:
-        where = ["in the average period"] * spec.time_effects
-        where += ["at the controls' means"] * bool(spec.sample.controls)
-        where += ["at the switching regressors' means"] * bool(spec.sample.switching)
-        notes.append(f"{WHERE_PROFILES_ARE} {' and '.join(where)}.")
+    notes += where_profiles_are(spec)
     return notes + emission.notes(fit.values, groups, list(spec.sample.variables))
 
 

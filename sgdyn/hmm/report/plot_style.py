@@ -14,7 +14,7 @@ from sgdyn._base.plots import literal
 from sgdyn._base.types import Floats
 from sgdyn.hmm.components.group_spec import GroupSpec
 from sgdyn.hmm.data.tiles import evenly_spaced
-from sgdyn.hmm.report.group_summary import group_label
+from sgdyn.hmm.report.group_tables import group_label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

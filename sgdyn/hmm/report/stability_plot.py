@@ -9,7 +9,7 @@ import pandas as pd
 
 from sgdyn._base.plots import figure, literal
 from sgdyn.hmm.report import plot_style as style
-from sgdyn.hmm.report.group_summary import group_label
+from sgdyn.hmm.report.group_tables import group_label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
