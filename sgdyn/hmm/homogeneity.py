@@ -65,8 +65,8 @@ def test_homogeneity(
     null, alternative = _fit_both(pooled, start, progress)
     if not np.isfinite(alternative.loglike):
         raise ValueError("A group collapses in one of the two models, so they cannot be compared.")
-    own = likelihood.loglike(values) - rule.penalty(values)
-    statistic = 2 * (max(alternative.loglike, own) - null.loglike)
+    penalised = likelihood.loglike(values) - rule.penalty(values)
+    statistic = 2 * (max(alternative.loglike, penalised) - null.loglike)
 
     panel = likelihood.panel
     arriving = np.flatnonzero(~panel.is_first & panel.observed)

@@ -153,8 +153,8 @@ class Emission(ABC):
         if not self.n_switching:
             return self.means(values)[None]
         means = np.repeat(self.means(values)[None], len(controls), axis=0)
-        own = np.tensordot(controls[:, -self.n_switching :], self.slopes(values), (1, 1))
-        means[..., : self.n_numeric] += own
+        switched = np.tensordot(controls[:, -self.n_switching :], self.slopes(values), (1, 1))
+        means[..., : self.n_numeric] += switched
         return means
 
     def expected(self, values: Floats, chances: Floats, controls: Floats) -> Floats:

@@ -72,7 +72,7 @@ class GroupSpec:
         self.parameters = Parameters(self.emission, self.rule, sample.center, sample.scale)
 
     def _build_emission(self) -> Emission:
-        sample, widths = self.sample, [len(own) for own in self.sample.levels.values()]
+        sample, widths = self.sample, [len(found) for found in self.sample.levels.values()]
         if sample.numeric.empty:
             for name, default in (("family", "normal"), ("covariance", "full")):
                 if getattr(self, name) != default:

@@ -31,7 +31,7 @@ class Mixed(Extended):
     def base_totals(self, totals: Floats) -> Floats:
         return totals[: -self._n_totals]
 
-    def _own(self, values: np.ndarray) -> np.ndarray:
+    def _of_levels(self, values: np.ndarray) -> np.ndarray:
         return values[..., self._places]
 
     def _without_levels(self, rows: np.ndarray) -> np.ndarray:
@@ -54,9 +54,9 @@ class Mixed(Extended):
 
     def constraints(self, held: Flags | None = None) -> tuple[Integers, sparse.csc_array]:
         sources, of_base = super().constraints(held)
-        own, balance = self.levels.constraints(None if held is None else self._own(held))
+        by_level, balance = self.levels.constraints(None if held is None else self._of_levels(held))
         sources, balance = sources.copy(), self._spread(balance, self._places)
-        sources[self._places] = placed_sources(own, self._places)
+        sources[self._places] = placed_sources(by_level, self._places)
         return sources, balance if of_base is None else balance + of_base
 
     @property
@@ -76,42 +76,44 @@ class Mixed(Extended):
 
     def marginals(self, values: Floats) -> tuple[Floats, Floats]:
         spreads = self.base.marginals(self.inner(values))[1]
-        own = self.levels.marginals(self._own(values))[1]
-        return self.means(values), _side_by_side(spreads, own)
+        by_level = self.levels.marginals(self._of_levels(values))[1]
+        return self.means(values), _side_by_side(spreads, by_level)
 
     def pooled_units(self, values: Floats, shares: Floats) -> tuple[Floats, Floats]:
         of_base = self.base.pooled_units(self.inner(values), shares)
-        center, scale = np.hstack([of_base, self.levels.pooled_units(self._own(values), shares)])
+        center, scale = np.hstack(
+            [of_base, self.levels.pooled_units(self._of_levels(values), shares)]
+        )
         return center, scale
 
     def tails(self, values: Floats, rows: Floats, side: Integers, seed: int) -> Floats:
         numeric = self._without_levels(rows), self._without_levels(side)
-        own = rows[:, self._columns], side[:, self._columns]
+        by_level = rows[:, self._columns], side[:, self._columns]
         return _side_by_side(
             self.base.tails(self.inner(values), *numeric, seed),
-            self.levels.tails(self._own(values), *own, seed),
+            self.levels.tails(self._of_levels(values), *by_level, seed),
         )
 
     def distances(self, values: Floats, rows: Floats) -> Floats:
         return _side_by_side(
             self.base.distances(self.inner(values), self._without_levels(rows)),
-            self.levels.distances(self._own(values), rows[:, self._columns]),
+            self.levels.distances(self._of_levels(values), rows[:, self._columns]),
         )
 
     def quantiles(self, draws: Floats, weights: Floats, level: float) -> Floats:
         return _side_by_side(
             self.base.quantiles(self.inner(draws), weights, level),
-            self.levels.quantiles(self._own(draws), weights, level),
+            self.levels.quantiles(self._of_levels(draws), weights, level),
         )
 
     def onto_support(self, rows: Floats, attainable: bool) -> Floats:
-        own = self.levels.onto_support(rows[..., self._columns], attainable)
-        return _side_by_side(rows[..., : self.n_numeric], own)
+        by_level = self.levels.onto_support(rows[..., self._columns], attainable)
+        return _side_by_side(rows[..., : self.n_numeric], by_level)
 
     def simulate(self, values: Floats, groups: Integers, rng: np.random.Generator) -> Floats:
         return _side_by_side(
             self.base.simulate(self.inner(values), groups, rng),
-            self.levels.simulate(self._own(values), groups, rng),
+            self.levels.simulate(self._of_levels(values), groups, rng),
         )
 
     def around(self, centres: Floats, spreads: Floats) -> Floats:
@@ -127,13 +129,13 @@ class Mixed(Extended):
     def gradient(self, values: Floats, totals: Floats, panel: TiledPanel) -> Floats:
         return self.joined(
             self.base.gradient(self.inner(values), self.base_totals(totals), panel),
-            self.levels.gradient(self._own(values), totals[-self._n_totals :], panel),
+            self.levels.gradient(self._of_levels(values), totals[-self._n_totals :], panel),
         )
 
     def largest_gradient(self, values: Floats, totals: Floats, panel: TiledPanel) -> float:
         return max(
             self.base.largest_gradient(self.inner(values), self.base_totals(totals), panel),
-            self.levels.largest_gradient(self._own(values), totals[-self._n_totals :], panel),
+            self.levels.largest_gradient(self._of_levels(values), totals[-self._n_totals :], panel),
         )
 
     def derivatives(
@@ -141,44 +143,48 @@ class Mixed(Extended):
     ) -> tuple[Floats, Floats | None]:
         numeric, first = self._without_levels(rows), self.base.group_size
         scores, of_base = self.base.derivatives(self.inner(values), numeric, weights)
-        own, of_levels = self.levels.derivatives(self._own(values), rows[:, self._columns], weights)
+        by_level, of_levels = self.levels.derivatives(
+            self._of_levels(values), rows[:, self._columns], weights
+        )
         if of_base is None or of_levels is None:
-            return _side_by_side(scores, own), None
+            return _side_by_side(scores, by_level), None
         hessians = np.zeros((self.k_groups, self.group_size, self.group_size))
         hessians[:, :first, :first], hessians[:, first:, first:] = of_base, of_levels
-        return _side_by_side(scores, own), hessians
+        return _side_by_side(scores, by_level), hessians
 
     def mean_curvature(self, values: Floats, rows: Floats) -> Floats:
         curvature = self.base.mean_curvature(self.inner(values), self._without_levels(rows))
         return _side_by_side(curvature, np.zeros((*curvature.shape[:-1], self.levels.group_size)))
 
     def held(self, values: Floats) -> list[Flags]:
-        (own,) = self.levels.held(self._own(values))
-        return [self.joined(flags, own) for flags in self.base.held(self.inner(values))]
+        (by_level,) = self.levels.held(self._of_levels(values))
+        return [self.joined(flags, by_level) for flags in self.base.held(self.inner(values))]
 
     def unbounded(self, values: Floats) -> Floats:
         result = super().unbounded(values)
-        result[..., self._places] = self.levels.unbounded(self._own(values))
+        result[..., self._places] = self.levels.unbounded(self._of_levels(values))
         return result
 
     def unbounded_slopes(self, values: Floats) -> Floats:
         slopes = super().unbounded_slopes(values)
-        slopes[self._places] = self.levels.unbounded_slopes(self._own(values))
+        slopes[self._places] = self.levels.unbounded_slopes(self._of_levels(values))
         return slopes
 
     def bounded(self, unbounded: Floats) -> Floats:
         values = super().bounded(unbounded)
-        values[..., self._places] = self.levels.bounded(self._own(unbounded))
+        values[..., self._places] = self.levels.bounded(self._of_levels(unbounded))
         return values
 
     def displace(self, values: Floats, shifts: Floats) -> Floats:
         moved = super().displace(values, shifts)
-        moved[:, self._places] = self.levels.displace(self._own(values), self._own(shifts))
+        moved[:, self._places] = self.levels.displace(
+            self._of_levels(values), self._of_levels(shifts)
+        )
         return moved
 
     def notes(self, values: Floats, groups: list[str], variables: Sequence[Hashable]) -> list[str]:
-        own = self.levels.notes(self._own(values), groups, variables[self._columns])
-        return super().notes(values, groups, variables) + own
+        by_level = self.levels.notes(self._of_levels(values), groups, variables[self._columns])
+        return super().notes(values, groups, variables) + by_level
 
 
 def _side_by_side(numeric: np.ndarray, levels: np.ndarray) -> np.ndarray:

@@ -63,13 +63,13 @@ class Switching(Extended):
 
     def names(self, groups: Sequence[Hashable], variables: Sequence[Hashable]) -> list[str]:
         keys = product(groups, self.regressors.names, variables)
-        own = ["switching[{}, {}, {}]".format(*key) for key in keys]
-        return self.joined(np.array(self.base.names(groups, variables), object), own).tolist()
+        of_slopes = ["switching[{}, {}, {}]".format(*key) for key in keys]
+        return self.joined(np.array(self.base.names(groups, variables), object), of_slopes).tolist()
 
     def units(self, center: Floats, scale: Floats) -> tuple[Floats, Floats]:
         origins, factors = self.base.units(center, scale)
-        own = np.tile(np.outer(1 / self.regressors.scale, scale).ravel(), self.k_groups)
-        return self.joined(origins, 0), self.joined(factors, own)
+        of_slopes = np.tile(np.outer(1 / self.regressors.scale, scale).ravel(), self.k_groups)
+        return self.joined(origins, 0), self.joined(factors, of_slopes)
 
     def slopes(self, values: np.ndarray) -> np.ndarray:
         return self.extra(values).reshape(*values.shape[:-1], self.k_groups, self.n_switching, -1)
@@ -134,23 +134,23 @@ class Switching(Extended):
     def largest_gradient(self, values: Floats, totals: Floats, panel: TiledPanel) -> float:
         slope, information = self._first_order(values, totals)
         slope[self._pooled_slopes(values)] = 0
-        own = (abs(slope) / np.sqrt(np.maximum(information, np.finfo(float).tiny))).max()
+        of_slopes = (abs(slope) / np.sqrt(np.maximum(information, np.finfo(float).tiny))).max()
         of_base = self.base.largest_gradient(self.inner(values), self.base_totals(totals), panel)
-        return max(float(own), of_base)
+        return max(float(of_slopes), of_base)
 
     def _pooled_slopes(self, values: Floats) -> Flags:
         return np.tile(self.pooled_cells(values), self.n_switching).ravel()
 
     def held(self, values: Floats) -> list[Flags]:
-        own = self._pooled_slopes(values)
-        return [self.joined(flags, own) for flags in self.base.held(self.inner(values))]
+        of_slopes = self._pooled_slopes(values)
+        return [self.joined(flags, of_slopes) for flags in self.base.held(self.inner(values))]
 
     def _with_slopes(self, by_value: Floats, rows: Floats) -> Floats:
         """Extend (group, row, ..., value) derivatives: a slope's are its mean's times x."""
         p = self.n_variables
         regressors = rows[:, p:].reshape(len(rows), *[1] * (by_value.ndim - 3), -1, 1)
-        own = regressors * by_value[..., None, :p]
-        return np.concatenate([by_value, own.reshape(*by_value.shape[:-1], -1)], axis=-1)
+        of_slopes = regressors * by_value[..., None, :p]
+        return np.concatenate([by_value, of_slopes.reshape(*by_value.shape[:-1], -1)], axis=-1)
 
     def derivatives(
         self, values: Floats, rows: Floats, weights: Floats | None = None

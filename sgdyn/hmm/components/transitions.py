@@ -55,10 +55,10 @@ class Markov:
         self.moves = np.eye(k, dtype=bool) | (moves & (not self.frozen))
         self.masked = not (self.frozen or self.moves.all())
 
-        own = self._sources()
-        self._n_own_rows, n_exits = len(own), k * (ends.exit is not None)
+        move_sources = self._sources()
+        self._n_move_rows, n_exits = len(move_sources), k * (ends.exit is not None)
         # The row that each row of the table repeats: itself if it is free, -1 if not estimated
-        self.sources = np.r_[own, len(own) + np.arange(n_exits)]
+        self.sources = np.r_[move_sources, len(move_sources) + np.arange(n_exits)]
         self.free_rows = np.flatnonzero(self.sources == np.arange(len(self.sources)))
         self.width = max(k, 2) if n_exits else k
         self.allowed = self.stack(np.ones(k, dtype=bool), self.moves, np.ones((k, 2), dtype=bool))
@@ -105,7 +105,7 @@ class Markov:
     def stack(self, initial: np.ndarray, matrix: np.ndarray, exits: np.ndarray) -> np.ndarray:
         """Lay out a table from a first row, one matrix, and each group's (remain, exit)."""
         table = np.zeros((len(self.sources), self.width), dtype=initial.dtype)
-        rows = np.vstack([initial, *[matrix] * self.n_matrices, initial])[: self._n_own_rows]
+        rows = np.vstack([initial, *[matrix] * self.n_matrices, initial])[: self._n_move_rows]
         table[: len(rows), : self.k_groups] = rows
         if self.ends.exit:
             table[len(rows) :, :2] = exits
@@ -163,7 +163,7 @@ class Markov:
             logit = self.exit.compile(tiles, self.ridge, panel.longest_block, priors)
             seen = (panel.by_cell(flags * 1.0) for flags in fates(panel))
             exit = logit, self.size + self.exit.places, *seen
-        places = np.r_[: self.n_slopes, self._own_rows(np.arange(self.size)).ravel()]
+        places = np.r_[: self.n_slopes, self._move_rows(np.arange(self.size)).ravel()]
         return hmm_kernels.WithEnds(self.floors.shape, self.size, (moves, places), first, exit)
 
     def _compile_moves(self, panel: TiledPanel, priors: Priors | None) -> hmm_kernels.Transitions:
@@ -173,17 +173,17 @@ class Markov:
         by_cell = None
         if self.n_matrices > 1:
             by_cell = panel.by_cell(self.matrix_into(panel.period_of_step))
-        counts = self._own_rows(priors.counts).ravel() if priors else None
-        floors, sources = self._own_rows(self.floors.ravel()), self.sources[: self._n_own_rows]
+        counts = self._move_rows(priors.counts).ravel() if priors else None
+        floors, sources = self._move_rows(self.floors.ravel()), self.sources[: self._n_move_rows]
         return floors, sources, by_cell, self.frozen, self.origin, counts
 
     def table(self, values: np.ndarray) -> np.ndarray:
         """View the probabilities, as (..., row, entry)."""
         return values[..., -self.table_size :].reshape(*values.shape[:-1], -1, self.width)
 
-    def _own_rows(self, values: np.ndarray) -> np.ndarray:
+    def _move_rows(self, values: np.ndarray) -> np.ndarray:
         """View the table without its rows for exit."""
-        return self.table(values)[..., : self._n_own_rows, : self.k_groups]
+        return self.table(values)[..., : self._n_move_rows, : self.k_groups]
 
     def initial(self, values: np.ndarray) -> np.ndarray:
         """Return the distribution of a firm's first group."""
@@ -196,7 +196,7 @@ class Markov:
 
     def exits(self, values: np.ndarray) -> np.ndarray:
         """View each group's chances of remaining and of exit, as (..., group, 2)."""
-        return self.table(values)[..., self._n_own_rows :, :2]
+        return self.table(values)[..., self._n_move_rows :, :2]
 
     def coefficients(self, values: np.ndarray) -> np.ndarray:
         """View all the slopes, as one vector."""
@@ -260,7 +260,7 @@ class Markov:
     def baselines(self) -> Integers:
         """For each row, the entry that is one minus the others: staying, or the first one."""
         baselines = np.zeros(len(self.sources), dtype=np.intp)
-        baselines[1 : self._n_own_rows] = np.arange(self._n_own_rows - 1) % self.k_groups
+        baselines[1 : self._n_move_rows] = np.arange(self._n_move_rows - 1) % self.k_groups
         return baselines
 
     def probabilities(self, values: Floats) -> Floats:
@@ -301,15 +301,15 @@ class Markov:
         return np.where(leaves, chances[..., 1], np.where(remains, chances[..., 0], 1))
 
     def _logit_sums(self, totals: Floats) -> Iterator[tuple[LogitChoice, Sums]]:
-        start = 0 if self.moving else self._n_own_rows * self.k_groups
+        start = 0 if self.moving else self._n_move_rows * self.k_groups
         for logit in self.logits:
             yield logit, logit.sums(totals[start : start + logit.totals_size])
             start += logit.totals_size
 
     def _raw_counts(self, totals: Floats) -> Floats:
         counts = np.zeros(self.table_size)
-        own = self._own_rows(counts)
-        own[:] = totals[: own.size].reshape(own.shape)
+        filled = self._move_rows(counts)
+        filled[:] = totals[: filled.size].reshape(filled.shape)
         for logit, sums in self._logit_sums(totals):
             counts[logit.table] = sums.counts
         return self.table(counts)
@@ -366,16 +366,16 @@ class Markov:
 
     def embed(self, other: "Markov", values: Floats) -> Floats:
         """Return this rule's values that come closest to another's. Slopes go by their names."""
-        own = self.join(other.initial(values), other.matrices(values).mean(axis=0))
+        filled = self.join(other.initial(values), other.matrices(values).mean(axis=0))
         if self.exit and other.exit:
-            self.exits(own)[:] = other.exits(values)
+            self.exits(filled)[:] = other.exits(values)
         if self.n_coefficients and other.n_coefficients:
             groups = range(self.k_groups)
             known = dict(zip(other.names(groups), other.coefficients(values), strict=False))
             names = self.names(groups)
             free = [known.get(names[place], 0.0) for place in self.free_coefficients]
-            self.coefficients(own)[:] = self.basis @ np.array(free)
-        return own
+            self.coefficients(filled)[:] = self.basis @ np.array(free)
+        return filled
 
     def off_zero(self, values: Floats) -> Floats:
         """Return a start near the values with no probability at 0, from which EM cannot rise."""
@@ -414,8 +414,8 @@ class Markov:
     def permutation(self, order: Integers) -> Integers:
         """Return the positions of the values after old group `order[k]` becomes group k."""
         positions = np.arange(self.size)
-        own, matrices = self._own_rows(positions), self.matrices(positions)
-        own[:] = own[:, order]
+        rows, matrices = self._move_rows(positions), self.matrices(positions)
+        rows[:] = rows[:, order]
         matrices[:] = matrices[:, order]
         if self.n_coefficients:
             for slopes in (self.slopes(positions), self.first_slopes(positions)):

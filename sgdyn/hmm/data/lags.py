@@ -65,13 +65,15 @@ class Lags:
     @classmethod
     def find(cls, formulas: Iterable[Any], table: pd.DataFrame, context: Context) -> Self:
         """List the calls, but for those that are columns already or the user's own functions."""
-        own = {
+        redefined = {
             name
             for name in ("lag", "diff")
             if callable(context.get(name)) and context[name] not in (TRANSFORMS["lag"], np.diff)
         }
         texts = (call for each in formulas if isinstance(each, str) for call in shift_calls(each))
-        wanted = (call for call in texts if call.partition("(")[0] not in own and call not in table)
+        wanted = (
+            call for call in texts if call.partition("(")[0] not in redefined and call not in table
+        )
         return cls({call: Lag.read(call, context) for call in wanted})
 
     def add_columns(

@@ -77,7 +77,7 @@ class PanelSample:
     ) -> Self:
         """Describe a panel, refusing variables that no group model could use."""
         names, rows, levels = panel.variables, panel.values[panel.observed_rows], levels or {}
-        widths = [len(own) for own in levels.values()]
+        widths = [len(found) for found in levels.values()]
         if (p := len(names) - sum(widths)) > hmm_kernels.MOST_VARIABLES:
             raise ValueError(
                 f"There are {p:,} variables; the limit is {hmm_kernels.MOST_VARIABLES}."
