@@ -33,6 +33,7 @@ cdef class Component:
 cdef class Emission(Component):
     # Whether `reassign` can keep the totals current from one sweep to the next.
     cdef bint incremental
+    cdef bint redraws  # whether it leaves some rows to `redraw` in every sweep
 
     cdef void log_density(self, Py_ssize_t tile, double* out, double* scratch) noexcept nogil:
         """Write each group's log-density in each lane. Cells with no row may get anything."""
@@ -58,3 +59,8 @@ cdef class Emission(Component):
         self, Py_ssize_t cell, Py_ssize_t old, Py_ssize_t new, double* scratch
     ) noexcept nogil:
         """Move one row between two groups' totals, by the time that the pass finishes."""
+
+    cdef void redraw(
+        self, Py_ssize_t tile, const int32_t* groups, double* scratch, bitgen_t* rng
+    ) noexcept nogil:
+        """Draw a tile's missing cells, and add their rows to totals that last for one sweep."""

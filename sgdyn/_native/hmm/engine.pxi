@@ -361,11 +361,16 @@ cdef class Engine:
         Workspace* work,
         bitgen_t* rng,
     ) noexcept nogil:
-        cdef Py_ssize_t lane
-        cdef int32_t k
+        cdef Py_ssize_t k, lane
+        cdef Output weights = work.weights
+        cdef double given[LANES]
+        cdef double group
+        for lane in range(LANES):
+            given[lane] = groups[lane]
         for k in range(self.k_groups):
+            group = k
             for lane in range(LANES):
-                work.weights[k * LANES + lane] = (groups[lane] == k) + blur
+                weights[k * LANES + lane] = pick(given[lane] == group, 1 + blur, blur)
         self.layout.keep_seen(tile, work.weights, self.k_groups)
         self.emission.accumulate(tile, work.weights, totals, work.emission_scratch, rng)
 

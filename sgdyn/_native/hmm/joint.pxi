@@ -5,7 +5,7 @@
 
 
 cdef class Joint(Emission):
-    cdef Emission first, second  # the second may be None
+    cdef Emission first, second  # The second may be None, and never redraws.
     cdef const Py_ssize_t[::1] places  # of the first member's values, and then of the second's
     cdef Py_ssize_t second_scratch
     cdef double* ordered
@@ -14,6 +14,7 @@ cdef class Joint(Emission):
         self.places, self.first, self.second = places, first, second
         self.k_groups, self.size = first.k_groups, len(places)
         self.totals_size, self.incremental = first.totals_size, first.incremental
+        self.redraws = first.redraws
         self.scratch_size = self.second_scratch = whole_tiles(first.scratch_size)
         if second is not None:
             self.totals_size += second.totals_size
@@ -68,6 +69,11 @@ cdef class Joint(Emission):
         self.first.reassign(cell, old, new, scratch)
         if self.second is not None:
             self.second.reassign(cell, old, new, scratch + self.second_scratch)
+
+    cdef void redraw(
+        self, Py_ssize_t tile, const int32_t* groups, double* scratch, bitgen_t* rng
+    ) noexcept nogil:
+        self.first.redraw(tile, groups, scratch, rng)
 
     cdef bint maximize(self, const double* totals) except -1 nogil:
         return (

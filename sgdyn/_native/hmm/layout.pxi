@@ -28,11 +28,13 @@ cdef enum:
     LANES = 16  # four AVX2 registers, or two of AVX-512
     MAX_PARTS = 16  # a *part* is the blocks that one thread takes
     MAX_GROUPS = 32  # sizes the arrays on the stack
+    MAX_VARIABLES = 64  # a row's pattern of missing cells must fit one 64-bit integer
     ALIGNMENT = 64  # a cache line, in bytes
 
 TILE = LANES
 MOST_PARTS = MAX_PARTS
 MOST_GROUPS = MAX_GROUPS
+MOST_VARIABLES = MAX_VARIABLES
 
 # A function that takes a `Width*` is compiled once for each, with its lane loops of known length.
 cdef struct Wide:
@@ -64,6 +66,11 @@ cdef inline Py_ssize_t place(size_t cell, Py_ssize_t rows) noexcept nogil:
 cdef inline double pick(bint condition, double if_true, double if_false) noexcept nogil:
     """Choose between two values that are both already loaded, which compilers vectorise."""
     return if_true if condition else if_false
+
+
+cdef inline void copy_one(const double* source, double* target) noexcept nogil:
+    """Copy a number through an integer register, which has twice as many ports to memory."""
+    memcpy(target, source, sizeof(double))
 
 
 cdef inline void mask(double* tile, Py_ssize_t n, const double* keep) noexcept nogil:

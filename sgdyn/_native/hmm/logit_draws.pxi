@@ -20,7 +20,8 @@ cdef class SampledLogit(Logit):
     cdef double* observed  # each move's sum of covariates
     # For the tiles of the current source
     cdef double* weights
-    cdef double* factors
+    cdef double* factors  # by which a proposal multiplies its move's weights
+    cdef double* shrinkage  # the weights' sum before the proposal, over that after it
     cdef double* partial
 
     def __init__(self, *arguments, prior_counts, prior_precision):
@@ -32,6 +33,7 @@ cdef class SampledLogit(Logit):
         self.observed = allocate(self.memory, self.n_slopes)
         self.weights = allocate(self.memory, n_cells * self.k_groups)
         self.factors = allocate(self.memory, n_cells)
+        self.shrinkage = allocate(self.memory, n_cells)
         self.partial = allocate(self.memory, (1 + self.r + self.n_moments) * FOLD)
 
     cdef void count(
@@ -55,10 +57,9 @@ cdef class SampledLogit(Logit):
         self.sort(counts)
         for j in range(self.n_sources):
             for tile in range(self.first_tile[j + 1] - self.first_tile[j]):
-                self.weigh(self.tile_of(j, tile), j, self.weights + tile * n * LANES)
-            for k in range(n):
-                if k != self.baselines[j] and self.is_allowed(j, k):
-                    self.draw_move(counts, j, k, rng)
+                self.weigh(self.tile_of(j, tile), j, 1, self.weights + tile * n * LANES)
+            for k in range(self.first_sloped[j], self.first_sloped[j + 1]):
+                self.draw_move(counts, j, self.sloped[k] - j * n, rng)
             set_shares(self.table + j * n, n, self.table + j * n)
 
     cdef inline const double* tile_of(self, Py_ssize_t source, Py_ssize_t tile) noexcept nogil:
@@ -95,7 +96,7 @@ cdef class SampledLogit(Logit):
     cdef void draw_move(
         self, const double* counts, Py_ssize_t j, Py_ssize_t k, bitgen_t* rng
     ) noexcept nogil:
-        cdef Py_ssize_t a, b, tile, lane, n = self.k_groups, m = 1 + self.r
+        cdef Py_ssize_t a, b, tile, n = self.k_groups, m = 1 + self.r
         cdef Proposal forth, back
         cdef double change[MAX_COVARIATES + 1]
         cdef double drift = random_standard_uniform(rng) < WITH_DRIFT, log_odds = 0, noise
@@ -117,8 +118,7 @@ cdef class SampledLogit(Logit):
         for a in range(self.r):
             self.slopes(j, k)[a] += change[1 + a]
         for tile in range(self.first_tile[j + 1] - self.first_tile[j]):
-            for lane in range(LANES):
-                self.weights[(tile * n + k) * LANES + lane] *= self.factors[tile * LANES + lane]
+            mask(self.weights + (tile * n + k) * LANES, 1, self.factors + tile * LANES)
 
     cdef double survey(
         self,
@@ -169,40 +169,59 @@ cdef class SampledLogit(Logit):
     cdef double scan(self, Py_ssize_t j, Py_ssize_t k, const double* change) noexcept nogil:
         """Sum the move's expected (1, x) and their covariance, and the log-normalisers' growth."""
         cdef Py_ssize_t tile, other, lane, n = self.k_groups, r = self.r
+        cdef Py_ssize_t n_tiles = self.first_tile[j + 1] - self.first_tile[j]
+        cdef Input weights = self.weights
+        cdef double* factors = self.factors
+        cdef double* partial = self.partial
         cdef const double* x
-        cdef const double* weights
         cdef double rest[LANES]
         cdef double chance[LANES]
         cdef double factor[LANES]
         cdef double variance[LANES]
-        cdef double growth[LANES]
-        cdef double inverse, total = 0
-        fill(growth, LANES, 0)
+        cdef double inverse
+        if change:
+            for tile in range(n_tiles):
+                x = self.tile_of(j, tile)
+                linear_index(x, change[0], change + 1, r, factors + tile * LANES)
+            for tile in range(n_tiles):
+                scaled_exp(factors + tile * LANES, 1)
         fill(factor, LANES, 1)
-        for tile in range(self.first_tile[j + 1] - self.first_tile[j]):
-            x, weights = self.tile_of(j, tile), self.weights + tile * n * LANES
+        for tile in range(n_tiles):
+            x = self.tile_of(j, tile)
             fill(rest, LANES, 0)
             for other in range(n):
                 if other != k:
                     for lane in range(LANES):
                         rest[lane] += weights[other * LANES + lane]
-            weights += k * LANES
             if change:
-                fill(factor, LANES, change[0])
-                combine(x, change + 1, r, factor)
-                scaled_exp(factor, 1)
-                memcpy(self.factors + tile * LANES, factor, sizeof(factor))
+                copy_lanes(factors + tile * LANES, 1, factor)
             for lane in range(LANES):
-                inverse = 1 / (rest[lane] + weights[lane] * factor[lane])
-                chance[lane] = weights[lane] * factor[lane] * inverse
+                inverse = 1 / (rest[lane] + weights[k * LANES + lane] * factor[lane])
+                chance[lane] = weights[k * LANES + lane] * factor[lane] * inverse
                 variance[lane] = chance[lane] * rest[lane] * inverse
-                rest[lane] = (rest[lane] + weights[lane]) * inverse
-            if change:
-                for lane in range(LANES):
-                    growth[lane] -= vlog(rest[lane])
-            add_lanes(chance, self.partial)
-            add_products(chance, x, r, self.partial + FOLD)
-            add_moments(x, variance, r, False, self.partial + (1 + r) * FOLD)
+                rest[lane] = (rest[lane] + weights[k * LANES + lane]) * inverse
+            copy_lanes(rest, 1, self.shrinkage + tile * LANES)
+            add_lanes(chance, partial)
+            add_products(chance, x, r, partial + FOLD)
+            add_moments(x, variance, r, False, partial + (1 + r) * FOLD)
+            weights += n * LANES
+        return -sum_logs(self.shrinkage, n_tiles) if change else 0
+
+
+cdef double sum_logs(Input ratios, Py_ssize_t n_tiles) noexcept nogil:
+    """Sum the logs of ratios within exp(+-MAX_EXPONENT), so that three can be multiplied first."""
+    cdef Py_ssize_t first, tile, lane
+    cdef double product[LANES]
+    cdef double sums[LANES]
+    cdef double total = 0
+    fill(sums, LANES, 0)
+    for first in range(0, n_tiles, 3):
+        fill(product, LANES, 1)
+        for tile in range(first, min(first + 3, n_tiles)):
+            for lane in range(LANES):
+                product[lane] *= ratios[tile * LANES + lane]
         for lane in range(LANES):
-            total += growth[lane]
-        return total
+            sums[lane] += vlog(product[lane])
+    for lane in range(LANES):
+        total += sums[lane]
+    return total

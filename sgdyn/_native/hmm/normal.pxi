@@ -3,15 +3,16 @@
 # A group's values are its mean and its packed covariance matrix. Its totals are the sum of its
 # weights, of its weighted rows, and of their packed cross-products. A shift's values and totals
 # follow those of all groups, and any switching slopes come last among the values. With missing
-# cells, the totals go on with the weight of each group's holes in each variable.
+# cells, the totals go on with the weight of each group's holes in each variable. A sampler
+# that *redraws* ends them with the groups' totals of the incomplete rows, which it sums anew in
+# every sweep, and has only the complete rows in the first ones.
 
-# A tile's *view* holds each lane's number of holes (missing cells), then these for each group, and
-# then the holes' means.
-cdef enum:
-    DISTANCE = 0  # the squared Mahalanobis distance
-    CONSTANT = LANES  # the log of the normal density's constant factor
-    LOG_RATIO = 2 * LANES  # log(1 + distance / df), for Student's t
-    VIEW_SIZE = 3 * LANES
+# A tile's *view* is what a block's two passes both need. It holds each lane's number of holes
+# (missing cells), then each of these as [group][lane], and then the holes' means.
+cdef enum Quantity:
+    LOG_DENSITY
+    DISTANCE  # the squared Mahalanobis distance; this and the next are for Student's t alone
+    LOG_RATIO  # log(1 + distance / df)
 
 # A group that hardly ever shows a variable could fit its few cells exactly, and its likelihood
 # would have no maximum. It takes the whole panel's mean and variance instead, which are 0 and 1,
@@ -28,9 +29,15 @@ cdef enum:
 
 
 cdef inline void mahalanobis(
-    Input rows, Input whitener, Input centre, Py_ssize_t p, bint diagonal, Output out
+    Input rows,
+    Input whitener,
+    Input centre,
+    Py_ssize_t p,
+    bint diagonal,
+    double factor,
+    Output out,
 ) noexcept nogil:
-    """Write |whitener row - centre|^2 for a strip of a tile's lanes.
+    """Add factor |whitener row - centre|^2 to a strip of a tile's lanes.
 
     After the first few, four rows of the whitener go at once, and share their loads.
     """
@@ -79,7 +86,7 @@ cdef inline void mahalanobis(
             total[lane] += z3[lane] * z3[lane]
         w0 = w3 + i + 4
     for lane in range(STRIP):
-        out[lane] = total[lane]
+        out[lane] += factor * total[lane]
 
 
 cdef class Normal(Emission):
@@ -90,12 +97,13 @@ cdef class Normal(Emission):
     cdef Py_ssize_t n_shapes, n_sums  # a subclass's values in each group, and its last totals
     cdef Shift shift
     cdef Switching switching
-    cdef Py_ssize_t shift_start, holes_start  # in the totals
+    cdef Py_ssize_t shift_start, holes_start, redrawn_start  # in the totals
     # In the scratch: a tile's shifted rows; those less one group's slopes, and less each row's own
     # group's; a copy for each group, to fill the holes of; a stream; and the holes' own scratch
     cdef Py_ssize_t shifted_start, own_start, blend_start, copies_start, stream_start, missing_start
-    cdef Queues queues
-    cdef Cache cache
+    cdef Queues queues, redrawn_queues
+    cdef Cache cache  # of views
+    cdef Py_ssize_t fills_start  # in a view
     cdef bint diagonal, tied
     cdef bint keeps_order  # The draws of the first variable's means must go on ascending.
     cdef double least_weight, least_variance
@@ -109,7 +117,7 @@ cdef class Normal(Emission):
     cdef double* batch_precision  # [batch][variable][variable][group]
     cdef double* work
     cdef double* stream  # for the draws of the values
-    cdef double* shifted_totals
+    cdef double* adjusted_totals
 
     cdef const double[:, ::1] prior_pull  # the prior's precision times its mean
     cdef const double[:, ::1] prior_precision
@@ -139,7 +147,8 @@ cdef class Normal(Emission):
         self.least_weight, self.least_variance = least_weight, least_variance
         if prior is not None:
             self.prior_pull, self.prior_precision, self.prior_df, self.prior_scale = prior
-        self.incremental = not self.most_holes and shift is None
+        self.incremental = shift is None and not self.n_shapes
+        self.redraws = self.incremental and holes is not None and prior is not None
 
         self.n_products = packed(self.p, 0)
         self.group_size = self.p + self.n_products + self.n_shapes
@@ -148,30 +157,35 @@ cdef class Normal(Emission):
         self.size = self.k_groups * self.group_size + (shift.size if shift else 0)
         self.size += self.switching.size if self.switching else 0
         self.holes_start = self.shift_start + (shift.totals_size if shift else 0)
-        self.totals_size = self.holes_start + (k_groups * self.p if holes else 0) + self.n_sums
-        self.queues = make_queues(self.totals_size * FOLD, k_groups, self.p, diagonal)
-        self.shifted_start = self.queues.end
+        self.redrawn_start = self.holes_start + (k_groups * self.p if holes else 0)
+        self.totals_size = self.redrawn_start + self.redraws * self.shift_start + self.n_sums
+        self.queues = make_queues(0, self.totals_size * FOLD, k_groups, self.p, diagonal)
+        self.redrawn_queues = make_queues(
+            self.redrawn_start * FOLD, self.queues.end, k_groups, self.p, diagonal
+        )
+        self.shifted_start = self.redrawn_queues.end
         self.own_start = self.shifted_start + self.p * LANES
         self.blend_start = self.own_start + self.p * LANES
         self.copies_start = self.blend_start + self.p * LANES
         self.stream_start = self.copies_start + self.k_groups * self.p * LANES
         self.missing_start = self.stream_start + STREAM_SIZE
+        self.fills_start = LANES + (3 if self.n_shapes else 1) * self.k_groups * LANES
         self.cache = make_cache(
             self.missing_start + (self.missing.scratch_size if self.missing else 0),
-            LANES + self.k_groups * VIEW_SIZE + (self.missing.fills_size if self.missing else 0),
+            self.fills_start + (self.missing.fills_size if self.missing else 0),
             longest_block if self.missing or self.n_shapes else 1,
         )
         self.scratch_size = self.cache.end
         self.values = allocate(self.memory, self.size)
         if shift:
             shift.values = self.mean(self.k_groups)
-            self.shifted_totals = allocate(self.memory, self.totals_size)
         if self.switching:
             self.switching.values = shift.values + shift.size
+        self.adjusted_totals = allocate(self.memory, self.totals_size)
         self.whitener = allocate(self.memory, self.k_groups * self.n_products)
         self.precision = allocate(self.memory, self.k_groups * self.p * self.p)
         self.centre = allocate(self.memory, self.k_groups * self.p)
-        self.log_constant = allocate(self.memory, self.k_groups)
+        self.log_constant = allocate(self.memory, n_batches(k_groups) * VECTOR)
         self.batch_precision = allocate(self.memory, n_batches(k_groups) * self.p * self.p * VECTOR)
         self.work = allocate(self.memory, (2 * self.n_products + 3 * self.p + 1) * VECTOR)
         self.stream = allocate(self.memory, STREAM_SIZE)
@@ -220,7 +234,7 @@ cdef class Normal(Emission):
             for j in range(i + 1):
                 copy_vector(root + packed(i, j) * VECTOR, precision + (i * p + j) * VECTOR)
                 copy_vector(root + packed(i, j) * VECTOR, precision + (j * p + i) * VECTOR)
-        scatter(constant, count, 1, self.log_constant + first, 1)
+        copy_vector(constant, self.log_constant + first)
         scatter(centre, count, p, self.centre + first * p, p)
         scatter(whitener, count, n_products, self.whitener + first * n_products, n_products)
         if self.shift is not None:
@@ -254,17 +268,35 @@ cdef class Normal(Emission):
         self.switching.subtract(tile, k, shifted, scratch + self.own_start)
         return scratch + self.own_start
 
-    cdef inline void measure(
-        self, Py_ssize_t tile, Py_ssize_t k, const double* shifted, double* out, double* scratch
+    cdef void measure(
+        self,
+        Py_ssize_t tile,
+        const double* shifted,
+        Py_ssize_t apart,
+        double factor,
+        double* out,
+        double* scratch,
     ) noexcept nogil:
-        """Write the rows' squared distances from a group."""
-        cdef Py_ssize_t strip, p = self.p
-        cdef const double* rows = self.in_group(tile, k, shifted, scratch)
-        cdef const double* whitener = self.whitener + k * self.n_products
-        cdef const double* centre = self.centre + k * p
-        for strip in range(LANES // STRIP):
-            mahalanobis(rows + strip * STRIP, whitener, centre, p, self.diagonal, out)
-            out += STRIP
+        """Add `factor` times the rows' squared distances from each group to its lanes of `out`.
+
+        The groups' shifted rows lie `apart`, which is 0 if they are the same.
+        """
+        cdef Py_ssize_t k, strip, p = self.p
+        cdef const double* rows
+        cdef const double* whitener = self.whitener
+        cdef const double* centre = self.centre
+        for k in range(self.k_groups):
+            rows = self.in_group(tile, k, shifted + k * apart, scratch)
+            for strip in range(LANES // STRIP):
+                mahalanobis(rows + strip * STRIP, whitener, centre, p, self.diagonal, factor, out)
+                out += STRIP
+            whitener += self.n_products
+            centre += p
+
+    cdef inline void put_constants(self, Output out) noexcept nogil:
+        cdef Py_ssize_t k
+        for k in range(self.k_groups):
+            fill(out + k * LANES, LANES, self.log_constant[k])
 
     cdef inline void look_ahead(self, Py_ssize_t tile) noexcept nogil:
         cdef Py_ssize_t j
@@ -279,54 +311,46 @@ cdef class Normal(Emission):
             self.describe(tile, view, scratch)
         return view
 
-    cdef inline double* of_group(self, double* view, Py_ssize_t k) noexcept nogil:
-        return view + LANES + k * VIEW_SIZE
+    cdef inline double* in_view(self, double* view, Quantity quantity) noexcept nogil:
+        return view + LANES + quantity * self.k_groups * LANES
 
     cdef void describe(self, Py_ssize_t tile, double* view, double* scratch) noexcept nogil:
         """Fill a tile's view."""
-        cdef Py_ssize_t k, apart = 0
-        cdef double* fills = self.of_group(view, self.k_groups)
+        self.measure_observed(tile, view, -0.5, self.in_view(view, LOG_DENSITY), scratch)
+
+    cdef inline void measure_observed(
+        self, Py_ssize_t tile, double* view, double factor, double* out, double* scratch
+    ) noexcept nogil:
+        """Do as `measure` for the rows' observed cells.
+
+        The view first gets its holes' numbers and means, and the constants of the log-densities.
+        """
+        cdef double* constants = self.in_view(view, LOG_DENSITY)
         cdef double* table = scratch + self.missing_start
         cdef double* copies
-        cdef const double* rows
         cdef const double* regressors = NULL
         self.look_ahead(tile)
+        self.put_constants(constants)
         fill(view, LANES, 0)
-        for k in range(self.k_groups):
-            fill(self.of_group(view, k) + CONSTANT, LANES, self.log_constant[k])
-        if self.has_holes(tile):
-            rows = copies = self.to_fill(tile, self.k_groups, scratch)
-            apart = self.p * LANES
-            if self.switching is not None:
-                regressors = self.switching.regressors(tile)
-            self.missing.integrate(tile, view, self.of_group(view, 0) + CONSTANT, VIEW_SIZE, table)
-            self.missing.find_fills(tile, copies, regressors, fills, table)
-            self.missing.put(tile, fills, copies)
-        else:
-            rows = self.shifted(tile, scratch)
-        for k in range(self.k_groups):
-            self.measure(tile, k, rows + k * apart, self.of_group(view, k) + DISTANCE, scratch)
+        if not self.has_holes(tile):
+            self.measure(tile, self.shifted(tile, scratch), 0, factor, out, scratch)
+            return
+        copies = self.to_fill(tile, self.k_groups, scratch)
+        if self.switching is not None:
+            regressors = self.switching.regressors(tile)
+        if self.n_shapes:
+            self.missing.count(tile, view)
+        self.missing.find_fills(tile, copies, regressors, view + self.fills_start, constants, table)
+        self.missing.put(tile, view + self.fills_start, copies)
+        self.measure(tile, copies, self.p * LANES, factor, out, scratch)
 
     cdef void log_density(self, Py_ssize_t tile, double* out, double* scratch) noexcept nogil:
-        cdef Py_ssize_t k, lane
-        cdef const double* rows
-        cdef double* view
-        cdef double constant
-        cdef double distance[LANES]
         if self.has_holes(tile):
-            view = self.view(tile, scratch)
-            for k in range(self.k_groups):
-                rows = self.of_group(view, k)
-                for lane in range(LANES):
-                    out[k * LANES + lane] = rows[CONSTANT + lane] - 0.5 * rows[DISTANCE + lane]
-            return
-        self.look_ahead(tile)
-        rows = self.shifted(tile, scratch)
-        for k in range(self.k_groups):
-            self.measure(tile, k, rows, distance, scratch)
-            constant = self.log_constant[k]
-            for lane in range(LANES):
-                out[k * LANES + lane] = constant - 0.5 * distance[lane]
+            copy_lanes(self.in_view(self.view(tile, scratch), LOG_DENSITY), self.k_groups, out)
+        else:
+            self.look_ahead(tile)
+            self.put_constants(out)
+            self.measure(tile, self.shifted(tile, scratch), 0, -0.5, out, scratch)
 
     cdef void accumulate(
         self, Py_ssize_t tile, const double* weights, double* totals, double* scratch, bitgen_t* rng
@@ -345,7 +369,7 @@ cdef class Normal(Emission):
         cdef const double* rows
         cdef const double* fills
         if self.has_holes(tile):
-            fills = self.of_group(self.view(tile, scratch), self.k_groups)
+            fills = self.view(tile, scratch) + self.fills_start
             shifted, apart = self.to_fill(tile, self.k_groups, scratch), self.p * LANES
             self.missing.put(tile, fills, <double*>shifted)
             self.missing.weigh(tile, weights, scratch + self.missing_start)
@@ -366,19 +390,15 @@ cdef class Normal(Emission):
         cdef const double* shifted
         cdef const double* rows
         cdef const double* own
-        cdef const double* fills
-        cdef double* copies = scratch + self.copies_start
-        cdef Stream* stream
         cdef int32_t groups[LANES]
         cdef double weight[LANES]
         find_weighted(scaled, self.k_groups, groups, weight)
-        if self.has_holes(tile):
-            fills = self.of_group(self.view(tile, scratch), self.k_groups)
-            shifted = self.to_fill(tile, 1, scratch)
-            stream = open_stream(scratch + self.stream_start, rng)
-            self.missing.draw(
-                tile, groups, weight, fills, copies, scratch + self.missing_start, stream
-            )
+        if self.redraws:
+            shifted = &self.rows[tile, 0, 0]
+            for lane in range(LANES):
+                weight[lane] *= self.missing.complete[tile * LANES + lane]
+        elif self.has_holes(tile):
+            shifted = self.with_draws(tile, groups, weight, scratch, rng)
         else:
             shifted = self.shifted(tile, scratch)
         rows = shifted
@@ -390,14 +410,58 @@ cdef class Normal(Emission):
             if self.switching is not None:
                 rows = scratch + self.blend_start
                 copy_weighted(own, scaled + k * LANES, self.p, <double*>rows)
-        for lane in range(LANES):
-            if weight[lane]:
-                enqueue(&self.queues, scratch, groups[lane], rows + lane, weight[lane])
+        enqueue_tile(self.queues, scratch, groups, rows, weight)
+
+    cdef void redraw(
+        self, Py_ssize_t tile, const int32_t* groups, double* scratch, bitgen_t* rng
+    ) noexcept nogil:
+        if not self.has_holes(tile):
+            return
+        cdef Py_ssize_t k, r, p = self.p, n = self.missing.n_rows(tile)
+        cdef Queues queues = self.redrawn_queues
+        cdef const RowHoles* incomplete = self.missing.rows_of(tile)
+        cdef const double* rows = &self.rows[tile, 0, 0]
+        cdef double* targets[LANES]
+        for r in range(n):
+            targets[r] = join(queues, scratch, groups[incomplete[r].lane]) + LANES
+        for r in range(n):
+            copy_row(rows + incomplete[r].lane, p, 1, targets[r] - LANES)
+        self.draw_holes(tile, groups, NULL, targets, scratch, rng)
+        for k in range(self.k_groups):
+            sum_if_full(queues, scratch, k)
+
+    cdef inline const double* with_draws(
+        self, Py_ssize_t tile, const int32_t* groups, Input weight, double* scratch, bitgen_t* rng
+    ) noexcept nogil:
+        """Return a tile's shifted rows with draws in their holes."""
+        cdef Py_ssize_t r
+        cdef double* targets[LANES]
+        self.view(tile, scratch)  # Filling a view overwrites the copy that is made next.
+        cdef double* rows = self.to_fill(tile, 1, scratch)
+        for r in range(self.missing.n_rows(tile)):
+            targets[r] = rows + self.missing.rows_of(tile)[r].lane
+        self.draw_holes(tile, groups, weight, targets, scratch, rng)
+        return rows
+
+    cdef inline void draw_holes(
+        self,
+        Py_ssize_t tile,
+        const int32_t* groups,
+        const double* weight,
+        double** targets,
+        double* scratch,
+        bitgen_t* rng,
+    ) noexcept nogil:
+        cdef const double* fills = self.view(tile, scratch) + self.fills_start
+        cdef Stream* stream = open_stream(scratch + self.stream_start, rng)
+        scratch += self.missing_start
+        self.missing.draw(tile, groups, weight, fills, targets, scratch, stream)
 
     cdef void finish(self, double* totals, double* scratch) noexcept nogil:
-        cdef Py_ssize_t k
-        for k in range(self.k_groups):
-            sum_queue(&self.queues, scratch, k)
+        empty_queues(self.queues, scratch)
+        if self.redraws:
+            empty_queues(self.redrawn_queues, scratch)
+            fill(totals + self.redrawn_start, self.shift_start, 0)
         flush(scratch, totals, self.totals_size)
         forget(&self.cache, scratch)
         if self.missing is not None:
@@ -412,8 +476,10 @@ cdef class Normal(Emission):
         self, Py_ssize_t cell, Py_ssize_t old, Py_ssize_t new, double* scratch
     ) noexcept nogil:
         cdef const double* row = &self.rows[0, 0, 0] + place(cell, self.p)
-        enqueue(&self.queues, scratch, old, row, -1)
-        enqueue(&self.queues, scratch, new, row, 1)
+        if self.redraws and not self.missing.complete[cell]:
+            return
+        enqueue(self.queues, scratch, old, row, -1)
+        enqueue(self.queues, scratch, new, row, 1)
 
     cdef double n_rows(self, const double* totals, Py_ssize_t k) noexcept nogil:
         return totals[k * self.stride]
@@ -445,12 +511,12 @@ cdef class Normal(Emission):
         """Update the groups' slopes, and the shift if `common`; return the totals after that."""
         if self.shift is None:
             return totals
-        memcpy(self.shifted_totals, totals, self.totals_size * sizeof(double))
+        memcpy(self.adjusted_totals, totals, self.totals_size * sizeof(double))
         if common:
-            self.shift.update(self, self.shifted_totals, rng)
+            self.shift.update(self, self.adjusted_totals, rng)
         if self.switching is not None:
-            self.switching.update(self, self.shifted_totals, rng)
-        return self.shifted_totals
+            self.switching.update(self, self.adjusted_totals, rng)
+        return self.adjusted_totals
 
     cdef bint maximize(self, const double* totals) except -1 nogil:
         return self.take_moments(self.after_shift(totals, True, NULL))
@@ -506,6 +572,10 @@ cdef class Normal(Emission):
 
     cdef void draw(self, const double* totals, bitgen_t* rng) noexcept nogil:
         cdef Py_ssize_t batch, k, n_free = 1 if self.tied else self.k_groups
+        if self.redraws:
+            for k in range(self.shift_start):
+                self.adjusted_totals[k] = totals[k] + totals[self.redrawn_start + k]
+            totals = self.adjusted_totals
         totals = self.after_shift(totals, True, rng)
         for batch in range(n_batches(self.k_groups)):
             self.draw_means(totals, batch, open_stream(self.stream, rng))
@@ -563,16 +633,16 @@ cdef class Normal(Emission):
         cdef double* bartlett = root + self.n_products * VECTOR
         cdef double* drawn = bartlett  # which is no longer needed by then
         cdef Stream* stream = open_stream(self.stream, rng)
+        cdef const double* noise
         cdef double df
         for g in range(count):
             k = first + g
             memcpy(self.covariance(k), &self.prior_scale[k, 0], self.n_products * sizeof(double))
             df = self.prior_df[k] + self.pool_scatter(totals, k, False, self.covariance(k)) - p + 1
             for i in range(p):
+                noise = draw_normals(stream, i)
                 for j in range(i):
-                    bartlett[packed(i, j) * VECTOR + g] = (
-                        0 if self.diagonal else draw_normal(stream)
-                    )
+                    bartlett[packed(i, j) * VECTOR + g] = 0 if self.diagonal else noise[j]
                 bartlett[packed(i, i) * VECTOR + g] = sqrt(
                     random_chisquare(rng, df if self.diagonal else df + i)
                 )
@@ -595,7 +665,8 @@ cdef void draw_normal_batch(
 ) noexcept nogil:
     """Draw root'^-1 (pull + noise) in the first `count` lanes of a batch."""
     cdef Py_ssize_t g, i
-    for i in range(p):
-        for g in range(count):
-            out[i * VECTOR + g] = pull[i * VECTOR + g] + draw_normal(stream)
+    cdef const double* noise = draw_normals(stream, p * count)
+    for g in range(count):
+        for i in range(p):
+            out[i * VECTOR + g] = pull[i * VECTOR + g] + noise[g * p + i]
     solve_upper(<Vector*>NULL, root, out, p)

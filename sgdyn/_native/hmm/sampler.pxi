@@ -168,6 +168,10 @@ cdef class Sampler(Engine):
             self.add_groups(
                 block.first_tile + tile, drawn + tile * LANES, 0, work.totals, work, work.rng
             )
+        for tile in range(block.n_tiles if self.emission.redraws else 0):
+            self.emission.redraw(
+                block.first_tile + tile, drawn + tile * LANES, work.emission_scratch, work.rng
+            )
 
 
 cdef inline Py_ssize_t list_flagged(int32_t* flags, Py_ssize_t size) noexcept nogil:

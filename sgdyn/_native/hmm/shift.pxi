@@ -10,6 +10,22 @@ cdef enum:
 MOST_CONTROLS = MAX_CONTROLS
 
 
+cdef void subtract_fitted(
+    Input rows, Py_ssize_t p, Input regressors, Py_ssize_t n, Input slopes, Output out
+) noexcept nogil:
+    """Write a tile's rows less n regressors times their slopes, which are [regressor][variable]."""
+    cdef Py_ssize_t a, j, lane
+    cdef double rest[LANES]
+    for j in range(p):
+        for lane in range(LANES):
+            rest[lane] = rows[j * LANES + lane]
+        for a in range(n):
+            for lane in range(LANES):
+                rest[lane] -= slopes[a * p + j] * regressors[a * LANES + lane]
+        for lane in range(LANES):
+            out[j * LANES + lane] = rest[lane]
+
+
 cdef class Shift:
     """`shares` weights each variable's period effects, which average 0; `movable` frees them."""
 
@@ -45,24 +61,21 @@ cdef class Shift:
         return (k * (self.n_periods + self.q) + regressor) * self.width
 
     cdef void subtract(self, Py_ssize_t tile, Input rows, Output out) noexcept nogil:
-        cdef Py_ssize_t a, j, lane, p = self.p, common = self.common_period[tile]
+        cdef Py_ssize_t j, lane, p = self.p, common = self.common_period[tile]
         cdef const int32_t* period = &self.period[tile * LANES]
-        cdef double slopes[MAX_CONTROLS]
-        cdef double shift[LANES]
-        for j in range(p):
-            if not self.n_periods:
-                fill(shift, LANES, 0)
-            elif common >= 0:
-                fill(shift, LANES, self.values[common * p + j])
-            else:
+        cdef const double* controls = &self.controls[tile, 0, 0] if self.q else NULL
+        cdef Input values = self.values
+        cdef double effect
+        subtract_fitted(rows, p, controls, self.n_common, values + self.n_periods * p, out)
+        if self.n_periods and common >= 0:
+            for j in range(p):
+                effect = values[common * p + j]
                 for lane in range(LANES):
-                    shift[lane] = self.values[period[lane] * p + j]
-            for a in range(self.n_common):
-                slopes[a] = self.values[(self.n_periods + a) * p + j]
-            if self.n_common:
-                combine(&self.controls[tile, 0, 0], slopes, self.n_common, shift)
+                    out[j * LANES + lane] -= effect
+        elif self.n_periods:
             for lane in range(LANES):
-                out[j * LANES + lane] = rows[j * LANES + lane] - shift[lane]
+                for j in range(p):
+                    out[j * LANES + lane] -= values[period[lane] * p + j]
 
     cdef void accumulate(
         self, Py_ssize_t tile, Py_ssize_t k, Input rows, Input weight, Output partial

@@ -11,7 +11,7 @@ cdef struct Stream:
     uint64_t a[LANES]
     uint64_t b[LANES]
     uint64_t c[LANES]
-    double normals[2 * TILES_PER_REFILL * LANES]
+    double normals[(MAX_VARIABLES + 2 * TILES_PER_REFILL) * LANES]
     Py_ssize_t n_normals  # that are still unused
     uint64_t counter
 
@@ -51,16 +51,17 @@ cdef inline void draw_uniforms(Stream* stream, Output out) noexcept nogil:
     stream.counter = counter + 1
 
 
-cdef inline double draw_normal(Stream* stream) noexcept nogil:
-    while not stream.n_normals:
+cdef inline double* draw_normals(Stream* stream, Py_ssize_t n) noexcept nogil:
+    """Return up to a tile of rows of standard normals, which last until the next call."""
+    while stream.n_normals < n:
         refill_normals(stream)
-    stream.n_normals -= 1
-    return stream.normals[stream.n_normals]
+    stream.n_normals -= n
+    return stream.normals + stream.n_normals
 
 
 cdef void refill_normals(Stream* stream) noexcept nogil:
     """Turn the points of a square that fall in its circle into pairs of normals (polar method)."""
-    cdef Py_ssize_t i, n = 0
+    cdef Py_ssize_t i, n = stream.n_normals
     cdef double x[TILES_PER_REFILL * LANES]
     cdef double y[TILES_PER_REFILL * LANES]
     cdef int64_t inside[TILES_PER_REFILL * LANES]
@@ -87,12 +88,10 @@ cdef void draw_gammas(Stream* stream, Input shapes, Output out, bitgen_t* rng) n
     refuses, and for shapes below 1, where it does not apply.
     """
     cdef Py_ssize_t lane
-    cdef double normal[LANES]
+    cdef Input normal = draw_normals(stream, LANES)
     cdef double uniform[LANES]
     cdef double d, root, cube, bound
     draw_uniforms(stream, uniform)
-    for lane in range(LANES):
-        normal[lane] = draw_normal(stream)
     for lane in range(LANES):
         d = shapes[lane] - 1.0 / 3
         root = 1 + normal[lane] / sqrt(9 * d)
@@ -112,11 +111,10 @@ def stream_samples(bit_generator, const double[:, ::1] shapes):
     cdef double[:, :, ::1] samples = np.empty((3, len(shapes), LANES))
     cdef list memory = []
     cdef Stream* stream = open_stream(allocate(memory, STREAM_SIZE), rng)
-    cdef Py_ssize_t tile, lane
+    cdef Py_ssize_t tile
     for tile in range(shapes.shape[0]):
         draw_uniforms(stream, &samples[0, tile, 0])
     for tile in range(shapes.shape[0]):
-        for lane in range(LANES):
-            samples[1, tile, lane] = draw_normal(stream)
+        copy_lanes(draw_normals(stream, LANES), 1, &samples[1, tile, 0])
         draw_gammas(stream, &shapes[tile, 0], &samples[2, tile, 0], rng)
     return samples.base

@@ -47,7 +47,6 @@ cdef class Student(Normal):
     def __init__(self, *arguments, df_prior=None):
         self.n_shapes, self.n_sums = 1, arguments[3] + 2
         super().__init__(*arguments)
-        self.incremental = False
         cdef Py_ssize_t n_cells = self.rows.shape[0] * LANES
         if df_prior is not None:
             self.prior_shape, self.prior_rate = df_prior
@@ -77,35 +76,33 @@ cdef class Student(Normal):
         return Normal.prepare(self)
 
     cdef void describe(self, Py_ssize_t tile, double* view, double* scratch) noexcept nogil:
-        cdef Py_ssize_t k, lane
-        cdef double* slot
+        cdef Py_ssize_t i, k, lane, size = self.k_groups * LANES
+        cdef double* density = self.in_view(view, LOG_DENSITY)
+        cdef double* distance = self.in_view(view, DISTANCE)
+        cdef double* log_ratio = self.in_view(view, LOG_RATIO)
         cdef double inverse = 1 / self.df
-        Normal.describe(self, tile, view, scratch)
-        for k in range(self.k_groups):
-            slot = self.of_group(view, k)
-            for lane in range(LANES):
-                slot[LOG_RATIO + lane] = vlog1p(slot[DISTANCE + lane] * inverse)
-
-    cdef inline void look_up(self, Py_ssize_t order, Input n_holes, double* out) noexcept nogil:
-        cdef Py_ssize_t lane
-        for lane in range(LANES):
-            out[lane] = self.constants[order][<Py_ssize_t>n_holes[lane]]
-
-    cdef void log_density(self, Py_ssize_t tile, double* out, double* scratch) noexcept nogil:
-        cdef Py_ssize_t k, lane
-        cdef double* view = self.view(tile, scratch)
-        cdef const double* slot
         cdef double constant[LANES]
         cdef double power[LANES]
+        fill(distance, size, 0)
+        self.measure_observed(tile, view, 1, distance, scratch)
         self.look_up(0, view, constant)
+        for i in range(size):
+            log_ratio[i] = vlog1p(distance[i] * inverse)
         for lane in range(LANES):
             power[lane] = (self.df + self.p - view[lane]) / 2
         for k in range(self.k_groups):
-            slot = self.of_group(view, k)
             for lane in range(LANES):
-                out[k * LANES + lane] = (
-                    slot[CONSTANT + lane] + constant[lane] - power[lane] * slot[LOG_RATIO + lane]
-                )
+                i = k * LANES + lane
+                density[i] += constant[lane] - power[lane] * log_ratio[i]
+
+    cdef inline void look_up(self, Py_ssize_t order, Input n_holes, double* out) noexcept nogil:
+        cdef Py_ssize_t lane
+        fill(out, LANES, self.constants[order][0])
+        for lane in range(LANES if self.most_holes else 0):
+            out[lane] = self.constants[order][<Py_ssize_t>n_holes[lane]]
+
+    cdef void log_density(self, Py_ssize_t tile, double* out, double* scratch) noexcept nogil:
+        copy_lanes(self.in_view(self.view(tile, scratch), LOG_DENSITY), self.k_groups, out)
 
     cdef void accumulate(
         self, Py_ssize_t tile, const double* weights, double* totals, double* scratch, bitgen_t* rng
@@ -116,7 +113,8 @@ cdef class Student(Normal):
             self.remember(tile, view, weights)
             return
         cdef double* sums = scratch + (self.totals_size - self.n_sums) * FOLD
-        cdef const double* slot
+        cdef const double* distance
+        cdef const double* log_ratio
         cdef double scaled[MAX_GROUPS * LANES]
         cdef double first[LANES]
         cdef double second[LANES]
@@ -126,13 +124,14 @@ cdef class Student(Normal):
         self.look_up(1, view, first)
         self.look_up(2, view, second)
         for k in range(n):
-            slot = self.of_group(view, k)
+            distance = self.in_view(view, DISTANCE) + k * LANES
+            log_ratio = self.in_view(view, LOG_RATIO) + k * LANES
             for lane in range(LANES):
-                share = 1 / (df + slot[DISTANCE + lane])
+                share = 1 / (df + distance[lane])
                 expected = (df + p - view[lane]) * share
-                excess = slot[DISTANCE + lane] * inverse
+                excess = distance[lane] * inverse
                 scaled[k * LANES + lane] = weights[k * LANES + lane] * expected
-                slope[lane] = first[lane] + 0.5 * (expected * excess - slot[LOG_RATIO + lane])
+                slope[lane] = first[lane] + 0.5 * (expected * excess - log_ratio[lane])
                 bend[lane] = second[lane] + 0.5 * excess * (
                     share * (2 - expected) - expected * inverse
                 )
@@ -179,18 +178,21 @@ cdef class Student(Normal):
     cdef void remember(self, Py_ssize_t tile, double* view, const double* weights) noexcept nogil:
         """Keep the sampled groups, counted from 1, and the rows' distances from them."""
         cdef Py_ssize_t k, lane
-        cdef double* group = self.group + tile * LANES
-        cdef double* distance = self.distance + tile * LANES
-        cdef const double* slot
+        cdef const double* distances = self.in_view(view, DISTANCE)
+        cdef double group[LANES]
+        cdef double distance[LANES]
+        cdef double n_observed[LANES]
         fill(group, LANES, 0)
         fill(distance, LANES, 0)
         for k in range(self.k_groups):
-            slot = self.of_group(view, k)
             for lane in range(LANES):
                 group[lane] += weights[k * LANES + lane] * (k + 1.0)
-                distance[lane] += weights[k * LANES + lane] * slot[DISTANCE + lane]
+                distance[lane] += weights[k * LANES + lane] * distances[k * LANES + lane]
         for lane in range(LANES):
-            self.n_observed[tile * LANES + lane] = self.p - view[lane]
+            n_observed[lane] = self.p - view[lane]
+        copy_lanes(group, 1, self.group + tile * LANES)
+        copy_lanes(distance, 1, self.distance + tile * LANES)
+        copy_lanes(n_observed, 1, self.n_observed + tile * LANES)
 
     cdef void draw(self, const double* totals, bitgen_t* rng) noexcept nogil:
         """Draw df with the weights integrated out, then the weights, then all that is normal."""
@@ -203,6 +205,7 @@ cdef class Student(Normal):
         self.set_df(df)
         memset(self.sampled_totals, 0, self.totals_size * sizeof(double))
         for tile in range(self.rows.shape[0]):
+            self.look_ahead(tile)
             self.draw_weights(tile, df, weight, rng)
             for k in range(n):
                 group = k + 1

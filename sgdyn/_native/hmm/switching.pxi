@@ -35,19 +35,11 @@ cdef class Switching:
     cdef inline const double* regressors(self, Py_ssize_t tile) noexcept nogil:
         return &self.shift.controls[tile, self.first_control, 0]
 
-    cdef void subtract(self, Py_ssize_t tile, Py_ssize_t k, Input rows, Output out) noexcept nogil:
-        cdef Py_ssize_t a, j, lane, p = self.p
-        cdef const double* regressors = self.regressors(tile)
-        cdef const double* slopes = self.values + k * self.n * p
-        cdef double rest[LANES]
-        for j in range(p):
-            for lane in range(LANES):
-                rest[lane] = rows[j * LANES + lane] - slopes[j] * regressors[lane]
-            for a in range(1, self.n):
-                for lane in range(LANES):
-                    rest[lane] -= slopes[a * p + j] * regressors[a * LANES + lane]
-            for lane in range(LANES):
-                out[j * LANES + lane] = rest[lane]
+    cdef inline void subtract(
+        self, Py_ssize_t tile, Py_ssize_t k, Input rows, Output out
+    ) noexcept nogil:
+        cdef const double* slopes = self.values + k * self.n * self.p
+        subtract_fitted(rows, self.p, self.regressors(tile), self.n, slopes, out)
 
     cdef void update(self, Normal normal, double* totals, bitgen_t* rng) noexcept nogil:
         """Maximise, or draw if `rng` is set, and turn `totals` into the new residuals'."""

@@ -127,12 +127,15 @@ class Posterior:
         if not self.symmetric:
             return
         tables = agreement.reshape(-1, k, k)
-        suspects = np.flatnonzero((tables.argmax(axis=1) != np.arange(k)).any(axis=1))
-        if suspects.size:
-            best = [linear_sum_assignment(table.T, maximize=True)[1] for table in tables[suspects]]
-            orders, which = np.unique(best, axis=0, return_inverse=True)
-            positions = np.array([self.likelihood.permutation(order) for order in orders])
-            draws[suspects] = draws[suspects[:, None], positions[which.ravel()]]
+        # Mostly each of the pivot's groups has a clear match, and then no assignment is needed.
+        orders = tables.argmax(axis=1)
+        for draw in np.flatnonzero((np.sort(orders) != np.arange(k)).any(axis=1)):
+            orders[draw] = linear_sum_assignment(tables[draw].T, maximize=True)[1]
+        moved = np.flatnonzero((orders != np.arange(k)).any(axis=1))
+        if moved.size:
+            distinct, which = np.unique(orders[moved], axis=0, return_inverse=True)
+            positions = np.array([self.likelihood.permutation(order) for order in distinct])
+            draws[moved] = draws[moved[:, None], positions[which.ravel()]]
 
 
 class Gaussian:

@@ -16,6 +16,7 @@ class Holes(NamedTuple):
     tiles: Integers  # (tile and one more, 3): its first row, its first hole, and its segment
     rows: Integers  # (row, 3): its lane, its number of holes, and its pattern's place in the table
     cells: Integers  # each hole's place in its tile
+    complete: Integers  # (tile, lane): 1 if the row has no hole, else 0
     first_patterns: Integers  # of each segment, and one more
     first_variables: Integers  # of each pattern, and one more
     variables: Integers  # those that each pattern lacks
@@ -52,6 +53,7 @@ def index_holes(tiles: Floats) -> Holes | None:
         np.column_stack([first_rows, np.r_[0, counts.cumsum()][first_rows], segment]),
         np.column_stack([lane, counts, in_table]).astype(np.int32),
         (variable * n_lanes + lane[row]).astype(np.int16),
+        (by_cell == 0).view(np.uint8),
         first_patterns,
         np.r_[0, counts[examples].cumsum()],
         np.nonzero(flags[examples])[1].astype(np.uint8),
