@@ -12,6 +12,7 @@ from sgdyn.counts.likelihood.count_likelihood import CountLikelihood, spread_poi
 
 _CANDIDATES = 1024  # for each sign of the dependence; a refit near the estimate meets few others
 _WATCHED = 4  # at a refit's point and again ahead of it, plus two for each pair; few ever bind
+_ASIDE = 1e-8  # a relative move of the parameters, far above rounding and below any error
 
 
 class Guards:
@@ -36,7 +37,9 @@ class Guards:
 
     def _tightest_corners(self) -> Integers:
         """Return the constraints that are nearest to failing, under either sign of dependence."""
-        likelihood, x = self._likelihood, self._x
+        # Constraints of equal value are taken for one. At the estimate all that bind are 0, so they
+        # are compared just beside it.
+        likelihood, x = self._likelihood, self._x * (1 + _ASIDE * np.sin(np.arange(len(self._x))))
         n_corners, found = 2 ** len(likelihood.equations), []
         for rows in np.array_split(self.rows, -(-len(self.rows) // likelihood.most_chunk_rows)):
             chunk = likelihood.on_rows(rows)

@@ -27,7 +27,7 @@ METHODS = ("pairs", "rescaled", "subsample", "parametric")
 # category less than once in a hundred.
 _ROWS_PER_PARAMETER, _ROWS_PER_CATEGORY = 10, 5
 # Resamples are refitted in batches, which spread Python's overhead and still fit the cache.
-_MOST_BATCH, _BATCH_ROWS, _BATCH_HESSIAN_CELLS = 256, 2**15, 2**20
+_MOST_BATCH, _BATCH_ROWS, _BATCH_HESSIAN_CELLS = 256, 2**17, 2**20
 # A resample's correlation is needed only as a change from the estimate's, so few rows serve.
 _CORRELATION_CELLS, _LEAST_CORRELATION_ROWS = 1024, 4
 _LEAST_VARYING_ROWS = 128  # these must also stand for the regressors of the dependence
