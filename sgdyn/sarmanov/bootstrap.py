@@ -11,6 +11,7 @@ import pandas as pd
 from sgdyn._base.checks import require_alpha, require_choice
 from sgdyn._base.parallel import Progress, single_threaded_blas
 from sgdyn._base.saving import State
+from sgdyn._base.tables.estimates import estimates_frame
 from sgdyn._base.types import Floats
 from sgdyn._base.uncertainty import INTERVALS, Uncertainty
 from sgdyn._base.wording import counted, list_names
@@ -156,10 +157,8 @@ class SarmanovBootstrap(SarmanovResults, kind="sarmanov-bootstrap"):
             With the columns ``correlation``, ``se``, ``t``, ``pvalue``, ``lower`` and ``upper``.
         """
         require_alpha(alpha)
-        known = self._correlation_uncertainty
-        columns = [known.estimates, known.errors, known.ratios, known.pvalues, *known.limits(alpha)]
-        names = ["correlation", "se", "t", "pvalue", "lower", "upper"]
-        return pd.DataFrame(np.column_stack(columns), self.correlation_bounds.index, names)
+        frame = estimates_frame(self._correlation_uncertainty, self.correlation_bounds.index, alpha)
+        return frame.set_axis(["correlation", "se", "t", "pvalue", "lower", "upper"], axis=1)
 
     def _error_facts(self) -> dict[str, str]:
         resampled = self._resampled

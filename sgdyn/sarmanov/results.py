@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import compress
-from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,6 @@ from statsmodels.stats.contrast import ContrastResults
 
 from sgdyn._base.checks import require_alpha, show
 from sgdyn._base.formulas import caller_context
-from sgdyn._base.parallel import single_threaded_blas
 from sgdyn._base.results import Results
 from sgdyn._base.saving import State
 from sgdyn._base.summary import Summary
@@ -24,11 +23,9 @@ from sgdyn._base.types import Floats, Seed
 from sgdyn._base.uncertainty import Uncertainty
 from sgdyn._base.wald_test import WaldTest
 from sgdyn.counts.families.margin_law import MarginLaw
-from sgdyn.counts.fit.choice import residual_correlations
-from sgdyn.counts.fit.dependence import Dependence, measure_dependence, score_statistic
+from sgdyn.counts.fit.dependence import Dependence
 from sgdyn.counts.fit.estimate import Estimate, null_loglike
 from sgdyn.counts.joint.bracket import pair_matrix
-from sgdyn.counts.likelihood.count_likelihood import CountLikelihood
 from sgdyn.sarmanov.data.count_data import CountData
 from sgdyn.sarmanov.data.count_rows import Rows
 from sgdyn.sarmanov.data.count_spec import CountSpec
@@ -43,14 +40,15 @@ from sgdyn.sarmanov.hypotheses import (
 from sgdyn.sarmanov.inference.absorbed_record import AbsorbedEstimate
 from sgdyn.sarmanov.inference.bootstrap_record import run_bootstrap
 from sgdyn.sarmanov.inference.covariance import Covariance
-from sgdyn.sarmanov.inference.fit_record import FitRecord, principal_directions, refind_estimate
+from sgdyn.sarmanov.inference.estimators import estimator_of
+from sgdyn.sarmanov.inference.fit_record import FitRecord, principal_directions
 from sgdyn.sarmanov.inference.wald_tests import (
     SpanningContrast,
     weakest_wald_test,
     well_conditioned,
 )
 from sgdyn.sarmanov.intervals import Prediction, averaging_weights, predict_with_errors
-from sgdyn.sarmanov.predict.drawn_effects import LINEAR_IN_EFFECTS, with_drawn_effects
+from sgdyn.sarmanov.predict.drawn_effects import with_effects_for
 from sgdyn.sarmanov.predict.event_text import parse_event
 from sgdyn.sarmanov.predict.laws import count_law, law_of_rows, quantile_scores
 from sgdyn.sarmanov.predict.predictor import Predictor, require_rows, where_possible
@@ -107,8 +105,7 @@ class SarmanovResults(Results, kind="sarmanov"):
     ) -> None:
         super().__init__(model, record.params)
         self._record, self._spec = record, replace(model.spec, n_jobs=record.n_jobs)
-        if estimate:
-            self._estimate = estimate
+        self._estimator = estimator_of(self._spec, record, lambda: model.observed, estimate)
         self.cov_type, self.fit_method = record.errors.cov_type, record.method
         self.df_resid = self.nobs - record.n_free
         self.df_model -= record.n_tied_slopes(self._spec)
@@ -121,24 +118,9 @@ class SarmanovResults(Results, kind="sarmanov"):
             name: getattr(record, name) for name in ("converged", "iterations", "kkt_residual")
         }
 
-    @cached_property
-    def _estimate(self) -> Estimate | AbsorbedEstimate:
-        """The fit in working parameters, which a result that was loaded finds again."""
-        with single_threaded_blas():
-            if panel := self.model.observed.panel:
-                return AbsorbedEstimate(self._spec, panel)
-            return refind_estimate(self.model.spec, self.model.observed, self._record)
-
-    def _at_estimate(self) -> tuple[CountLikelihood, Floats]:
-        """Return the plain likelihood, and the estimates in its working parameters."""
-        data, record = self.model.observed, self._record
-        x = data.coordinates.to_working(record.params)
-        return replace(data.likelihood, n_jobs=record.n_jobs), x
-
     @property
-    def _absorbed(self) -> AbsorbedEstimate | None:
-        """The estimate, if the model has absorbed effects and so an estimator of its own."""
-        return cast(AbsorbedEstimate, self._estimate) if self._spec.layout.absorbed else None
+    def _estimate(self) -> Estimate | AbsorbedEstimate:
+        return self._estimator.estimate
 
     @property
     def fixed_effects(self) -> dict[str, pd.DataFrame]:
@@ -149,14 +131,16 @@ class SarmanovResults(Results, kind="sarmanov"):
         absorbed = self._spec.layout.absorbed
         return absorbed.frames(self._spec.count_names) if absorbed else {}
 
-    def _data_to_average(self) -> CountData:
+    def _rows_for(self, rows: Rows, which: str, averaged: bool, given: Any = None) -> Rows:
+        return with_effects_for(self._spec, self._record.params, rows, which, averaged, given)
+
+    def _data_for(self, which: str, averaged: bool, given: Any = None) -> CountData:
         data = self.model.observed
-        if not self._spec.layout.absorbed:
-            return data
-        return replace(data, rows=with_drawn_effects(*self._fitted_rows()))
+        rows = self._rows_for(data.rows, which, averaged, given)
+        return data if rows is data.rows else replace(data, rows=rows)
 
     def _rows_to_average(self) -> tuple[CountSpec, Floats, Rows]:
-        return self._spec, self._record.params, self._data_to_average().rows
+        return self._spec, self._record.params, self._data_for("prob", averaged=True).rows
 
     def _fitted_rows(self) -> tuple[CountSpec, Floats, Rows]:
         return self._spec, self._record.params, self.model.observed.rows
@@ -166,10 +150,7 @@ class SarmanovResults(Results, kind="sarmanov"):
     @cached_property
     def llf(self) -> float:
         """The log-likelihood. After a pairwise fit it is the full one, by a lattice rule."""
-        if not (self._record.pairwise or self._record.adjusted or self._spec.layout.absorbed):
-            return self._record.objective
-        likelihood, x = self._at_estimate()
-        return float(likelihood.sample.weights @ likelihood.full_row_loglikes(x))
+        return self._estimator.loglike()
 
     @cached_property
     def llf_by_count(self) -> pd.Series:
@@ -183,20 +164,13 @@ class SarmanovResults(Results, kind="sarmanov"):
     @property
     def df_modelwc(self) -> int:
         """The number of parameters, with any absorbed effects and less any constraints."""
-        absorbed = self._spec.layout.absorbed
-        # One of each count's effects is its intercept.
-        effects = [each.n_effects - 1 for each in absorbed.counts] if absorbed else []
-        return self._record.n_free + sum(effects)
+        return self._record.n_free + self._estimator.n_effects
 
     @cached_property
     def llnull(self) -> float:
         """The log-likelihood of the same model with an intercept alone in each predictor."""
-        data = self.model.observed
-        if self._spec.layout.absorbed:
-            data = CountData(self._spec, replace(data.rows, effects=None), None)
-        likelihood = replace(
-            data.likelihood, n_jobs=self._record.n_jobs, two_step=self.fit_method == "two_step"
-        )
+        plain, two_step = self._estimator.null_data().likelihood, self.fit_method == "two_step"
+        likelihood = replace(plain, n_jobs=self._record.n_jobs, two_step=two_step)
         return null_loglike(likelihood, self._record.constrain)
 
     @property
@@ -220,7 +194,7 @@ class SarmanovResults(Results, kind="sarmanov"):
     @property
     def _has_likelihood_ratio(self) -> bool:
         spec, record = self._spec, self._record
-        is_plain = not (spec.weighted or spec.layout.absorbed)
+        is_plain = self._estimator.has_likelihood and not spec.weighted
         return is_plain and not (record.errors.n_clusters or record.constraints)
 
     @property
@@ -264,18 +238,29 @@ class SarmanovResults(Results, kind="sarmanov"):
     def _limits(self, alpha: float) -> tuple[Floats, Floats]:
         return self._uncertainty.without(self._record.held).limits(alpha)
 
-    def t_test(self, r_matrix: Any, *args: Any, **kwargs: Any) -> ContrastResults:
+    def t_test(
+        self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None
+    ) -> ContrastResults:
         """Test linear hypotheses one by one, as in statsmodels, under any printed name."""
-        test_at = self._test_along_step("t_test", r_matrix, args, kwargs)
+        test_at = self._test_along_step("t_test", r_matrix, cov_p=cov_p, use_t=use_t)
         stepped = self._uncertainty.shifts.any()
         test = SpanningContrast(test_at(0), test_at(1)) if stepped else test_at(0)
         return self._labelled(test, r_matrix)
 
-    def wald_test(self, r_matrix: Any, *args: Any, **kwargs: Any) -> ContrastResults:
+    def wald_test(
+        self,
+        r_matrix: Any,
+        cov_p: Any = None,
+        invcov: Any = None,
+        use_f: bool | None = None,
+        df_constraints: int | None = None,
+        scalar: bool = True,
+    ) -> ContrastResults:
         """Test linear hypotheses jointly, as in statsmodels, under any printed name."""
-        if len(args) < 5:  # the fifth is `scalar`, without which statsmodels 0.14 returns arrays
-            kwargs.setdefault("scalar", True)
-        test_at = self._test_along_step("wald_test", r_matrix, args, kwargs)
+        options = {"use_f": use_f, "df_constraints": df_constraints, "scalar": scalar}
+        test_at = self._test_along_step(
+            "wald_test", r_matrix, cov_p=cov_p, invcov=invcov, **options
+        )
         test = weakest_wald_test(test_at) if self._uncertainty.shifts.any() else test_at(0)
         return WaldTest.of(test, r_matrix)
 
@@ -311,13 +296,13 @@ class SarmanovResults(Results, kind="sarmanov"):
         return term_tests(*fitted, skip_single, extra, combine_terms or ())
 
     def _test_along_step(
-        self, name: str, hypotheses: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, name: str, hypotheses: Any, **options: Any
     ) -> Callable[[float], ContrastResults]:
         """Return statsmodels' test as a function of the share of the unconstrained step taken."""
         restrictions, plain = self._restrictions(hypotheses), self._on_arrays()
         plain.use_t, plain.df_resid_inference = self._use_t, self.df_resid_inference
         params, shifts = plain.params, self._uncertainty.shifts
-        if not (args or {"cov_p", "invcov"} & set(kwargs)):
+        if options["cov_p"] is None and options.get("invcov") is None:
             restrictions, covariance, basis = well_conditioned(
                 restrictions, self._directions, jointly=name == "wald_test"
             )
@@ -325,7 +310,7 @@ class SarmanovResults(Results, kind="sarmanov"):
 
         def test_at(share: float) -> ContrastResults:
             plain.params = params + share * shifts
-            return getattr(plain, name)(restrictions, *args, **kwargs)
+            return getattr(plain, name)(restrictions, **options)
 
         return test_at
 
@@ -368,14 +353,12 @@ class SarmanovResults(Results, kind="sarmanov"):
 
     @property
     def _default_test(self) -> str:
-        has_likelihood = self._record.errors.trusts_model and not self._spec.layout.absorbed
+        has_likelihood = self._record.errors.trusts_model and self._estimator.has_likelihood
         return "lr" if has_likelihood else "wald"
 
     @cached_property
     def _score_statistic(self) -> float:
-        if not self._spec.pairs or isinstance(fit := self._estimate, AbsorbedEstimate):
-            return np.nan
-        return score_statistic(fit.likelihood, fit.without_dependence)
+        return self._estimator.score_statistic() if self._spec.pairs else np.nan
 
     def test_dispersion(self, count: str | None = None) -> DispersionTest:
         """Test that counts are equidispersed: that their variance is the Poisson's.
@@ -471,17 +454,13 @@ class SarmanovResults(Results, kind="sarmanov"):
 
     @cached_property
     def _residual_correlation(self) -> Floats:
-        if self._spec.pairs and self._absorbed:
-            return self._absorbed.fit.correlations.values
-        return residual_correlations(*self._at_estimate()) if self._spec.pairs else np.empty(0)
+        return self._estimator.residual_correlations() if self._spec.pairs else np.empty(0)
 
     @cached_property
     def _dependence(self) -> Dependence:
         if not self._spec.pairs:
             return Dependence(np.empty((0, 2)), np.empty(0), np.empty((0, 2)), 0)
-        if self._absorbed:
-            return self._absorbed.measure(self._record.params)
-        return measure_dependence(*self._at_estimate())
+        return self._estimator.dependence()
 
     @property
     def correlation(self) -> pd.DataFrame:
@@ -557,6 +536,7 @@ class SarmanovResults(Results, kind="sarmanov"):
             Under the input's index, with NaN in rows that have a missing value.
         """
         rows = self.model.read_rows(exog, transform, exposure, offset, caller_context())
+        rows = self._rows_for(rows, which, averaged=False)
         predictor = Predictor(self._spec, rows, which, y_values, given, self.model.endog, event)
         return predictor.label(predictor(self._record.params))
 
@@ -594,8 +574,7 @@ class SarmanovResults(Results, kind="sarmanov"):
             With ``predicted``, ``se``, ``conf_int()`` and ``summary_frame()``.
         """
         rows = self.model.read_rows(exog, transform, exposure, offset, caller_context())
-        if average and (given or which not in LINEAR_IN_EFFECTS):
-            rows = with_drawn_effects(self._spec, self._record.params, rows)
+        rows = self._rows_for(rows, which, average, given)
         predictor = Predictor(self._spec, rows, which, y_values, given, self.model.endog, event)
         shares = averaging_weights(predictor.rows, agg_weights)[None]
         return self._with_errors(predictor, shares if average else None, row_labels)
@@ -756,9 +735,8 @@ class SarmanovResults(Results, kind="sarmanov"):
         MarginalEffects
             With ``margeff``, ``margeff_se``, ``conf_int()``, ``summary()`` and ``summary_frame()``.
         """
-        spec, data, errors = self._spec, self.model.observed, self.bse.fillna(0).to_numpy()
-        if at == "overall" and (given or which not in LINEAR_IN_EFFECTS):
-            data = self._data_to_average()
+        spec, errors = self._spec, self.bse.fillna(0).to_numpy()
+        data = self._data_for(which, at == "overall", given)
         targets = find_targets(spec, data.rows, errors, which, event, given)
         if given is not None:
             rows = where_possible(data.rows, parse_event(given, spec.count_names))
@@ -963,14 +941,16 @@ class SarmanovResults(Results, kind="sarmanov"):
             found = self._with_errors(predictor, shares)
             return np.column_stack([found.predicted, found.conf_int(alpha)]).T
 
-        return plot_correlation(self._spec, self._data_to_average(), averages, by, pair, ax, fig)
+        data = self._data_for("correlation", averaged=True)
+        return plot_correlation(self._spec, data, averages, by, pair, ax, fig)
 
     # Saving
 
     def _drop_data(self) -> None:
         super()._drop_data()
         self._record = replace(self._record, errors=self._record.errors.without_rows())
-        self.__dict__.pop("_estimate", None)
+        emptied = self.model
+        self._estimator = estimator_of(self._spec, self._record, lambda: emptied.observed, None)
 
     def _state(self) -> State:
         return super()._state() | {"fit": self._record.state()}

@@ -38,13 +38,13 @@ class ByMean(Linked):
 
     @cache_readonly
     @np.errstate(all="ignore")
-    def base(self) -> Family:  # type: ignore[override]
+    def base(self) -> Family:
         """The same law, with jets in the family's own index."""
         log_mean = np.maximum(self._log_mean, _LEAST_LOG_MEAN)
         return self._family.at_mean(log_mean, self._dispersion, derivatives=bool(self.width))
 
     @cache_readonly
-    def inner(self) -> list[Jet]:  # type: ignore[override]
+    def inner(self) -> list[Jet]:
         """The family's index and dispersion, as jets in this law's predictors."""
         mean = np.ascontiguousarray(self.base.mean().data)
         index = Jet(count_kernels.invert_mean(self.base.index, mean), self.width)

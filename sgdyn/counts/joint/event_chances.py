@@ -54,11 +54,11 @@ class _Boxes(NamedTuple):
         """Put lists of boxes end to end."""
         if len(parts) == 1:
             return parts[0]
-        return cls(*(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)))
+        return cls._make(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True))
 
     def take(self, chosen: Flags) -> Self:
         """Return the flagged boxes."""
-        return type(self)(*(np.compress(chosen, field, axis=-1) for field in self))
+        return self._make(np.compress(chosen, field, axis=-1) for field in self)
 
     def of(self, points: Integers) -> Self:
         """Return the same boxes, with point k renamed `points[k]`."""
@@ -176,7 +176,7 @@ class _Summation:
             found.append([np.compress(truth == 1, part, axis=-1) for part in (points, low, high)])
             if position is None or not (left := truth == UNDECIDED).any():
                 break
-            undecided = (np.compress(left, part, axis=-1) for part in (points, low, high))
+            undecided = points[left], low.compress(left, axis=1), high.compress(left, axis=1)
             points, low, high = _cut(self.event.comparisons, position, *undecided)
             self._refuse_size(len(points) / (len(self.event.comparisons) + 1))
         points, low, high = (np.concatenate(parts, axis=-1) for parts in zip(*found, strict=True))
@@ -253,15 +253,15 @@ def _power_sums(
     """Return an event's chance, and its sums of one count's first two powers if one is named."""
     n_sums, width = 1 if position is None else 3, law.select(counts).width
 
-    def add_up(rows: Integers, boxes: _Boxes) -> Floats:
-        def powers() -> Floats:
-            return boxes.low[position or 0] ** np.arange(n_sums)[:, None]
+    def powers(boxes: _Boxes) -> Floats:
+        return np.vander(boxes.low[position or 0], n_sums, increasing=True).T
 
-        sums = np.zeros((n_sums, 1 + width + width**2, len(rows)))
-        totals = [boxes.totals(len(rows), factors) for factors in powers()]
-        if width:
-            boxes = boxes.take(_matters(boxes, totals[0]))
-            sums = _sum_jets(law.select(counts).take(rows), boxes, counts, boxes.weights * powers())
+    def add_up(rows: Integers, boxes: _Boxes) -> Floats:
+        totals = np.array([boxes.totals(len(rows), factors) for factors in powers(boxes)])
+        if not width:
+            return totals[:, None]
+        boxes, some = boxes.take(_matters(boxes, totals[0])), law.select(counts).take(rows)
+        sums = _sum_jets(some, boxes, counts, boxes.weights * powers(boxes))
         sums[:, 0] = totals
         return sums
 
@@ -283,11 +283,8 @@ def _sum_jets(law: JointLaw, boxes: _Boxes, counts: Sequence[int], weights: Floa
         rows, low, high = boxes.points[part], boxes.low[counts, part], boxes.high[counts, part]
         jets = law.boxes(rows, low, high, np.zeros(len(rows))).data
         runs = np.flatnonzero(np.diff(rows, prepend=-1))
-        np.add.at(
-            sums,
-            rows[runs],
-            np.moveaxis(np.add.reduceat(weights[:, None, part] * jets, runs, 2), 2, 0),
-        )
+        by_run = np.add.reduceat(weights[:, None, part] * jets, runs, axis=2)
+        np.add.at(sums, rows[runs], np.moveaxis(by_run, 2, 0))
     return np.moveaxis(sums, 0, 2)
 
 

@@ -289,7 +289,7 @@ class SarmanovLaw(JointLaw):
         self, rows: Integers, low: Floats, high: Floats, sides: Sequence[Sides], log_unit: Floats
     ) -> Jet:
         parts = zip(self._mixing(), low, high, sides, strict=True)
-        psi = [kernel.within(rows, *ranges) for kernel, *ranges in parts]
+        psi = [kernel.within(rows, first, last, side) for kernel, first, last, side in parts]
         shrinkage, order = self.shrinkage[rows], 2 * bool(psi[0].width)
         value, gradient, hessian = bracket_terms(
             psi, self._omega_in(rows), shrinkage, order, logarithm=False

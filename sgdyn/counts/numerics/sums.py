@@ -33,7 +33,8 @@ def range_weights(terms: Summands, low: Floats, high: Floats, panel: Floats) -> 
     length = np.where(whole, high - low + 1, length)
     rows, places = _repeated(np.ceil((high - low + 1) / length).astype(np.intp))
     starts, lengths = low[rows] + places * length[rows], length[rows]
-    short, total, weights = whole[rows], np.zeros((1, len(low))), []
+    short, total = whole[rows], np.zeros((1, len(low)))
+    weights: list[Floats] = []
     while len(rows):
         short |= lengths < _SHORTEST_PANEL
         if short.any():
@@ -47,7 +48,7 @@ def range_weights(terms: Summands, low: Floats, high: Floats, panel: Floats) -> 
         of_nodes, sums, errors = _on_panels(terms, rows, starts, lengths)
         sizes = np.abs(total) + _by_row(rows, np.abs(sums), len(low))
         rough = (errors > _TOLERANCE * sizes[:, rows]).any(axis=0)
-        weights.append((of_nodes * ~rough[:, None]).ravel())
+        weights.append((of_nodes.T * ~rough).T.ravel())
         total = total + _by_row(rows[~rough], sums[:, ~rough], len(low))
         rows, lengths = rows[rough].repeat(2), lengths[rough].repeat(2) / 2
         starts = starts[rough].repeat(2) + lengths * (np.arange(len(rows)) % 2)

@@ -1,0 +1,134 @@
+"""What a result needs to know of the estimator behind it.
+
+A model with absorbed effects has an estimator of its own, which maximises no joint likelihood.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from sgdyn._base.parallel import single_threaded_blas
+from sgdyn._base.types import Floats
+from sgdyn.counts.fit.choice import residual_correlations
+from sgdyn.counts.fit.dependence import Dependence, measure_dependence, score_statistic
+from sgdyn.counts.fit.estimate import Estimate
+from sgdyn.counts.likelihood.count_likelihood import CountLikelihood
+from sgdyn.sarmanov.data.count_data import CountData
+from sgdyn.sarmanov.data.count_spec import CountSpec
+from sgdyn.sarmanov.inference.absorbed_record import AbsorbedEstimate
+from sgdyn.sarmanov.inference.fit_record import FitRecord, refind_estimate
+
+Found = TypeVar("Found")
+
+
+class _Estimator(Generic[Found]):
+    """One fit. `data` gives the model's rows, or refuses if they have been removed."""
+
+    has_likelihood: ClassVar[bool]  # whether tests may rest on the likelihood
+
+    def __init__(
+        self, spec: CountSpec, record: FitRecord, data: Callable[[], CountData], found: Found | None
+    ) -> None:
+        self.spec, self.record, self.data, self._found = spec, record, data, found
+
+    @property
+    def estimate(self) -> Found:
+        """The fit in working parameters, which a result that was loaded finds again."""
+        if self._found is None:
+            with single_threaded_blas():
+                self._found = self._refind()
+        return self._found
+
+    def _refind(self) -> Found:
+        raise NotImplementedError
+
+    def loglike(self) -> float:
+        """Return the full log-likelihood at the estimates."""
+        likelihood, x = self._at_estimate()
+        return float(likelihood.sample.weights @ likelihood.full_row_loglikes(x))
+
+    def _at_estimate(self) -> tuple[CountLikelihood, Floats]:
+        """Return the plain likelihood, and the estimates in its working parameters."""
+        data, record = self.data(), self.record
+        x = data.coordinates.to_working(record.params)
+        return replace(data.likelihood, n_jobs=record.n_jobs), x
+
+
+class LikelihoodEstimator(_Estimator[Estimate]):
+    """Maximum likelihood, in one step or two."""
+
+    has_likelihood = True
+    n_effects = 0
+
+    def _refind(self) -> Estimate:
+        return refind_estimate(self.spec, self.data(), self.record)
+
+    def loglike(self) -> float:
+        """Return the full log-likelihood, which is usually what the fit maximised."""
+        record = self.record
+        return super().loglike() if record.pairwise or record.adjusted else record.objective
+
+    def null_data(self) -> CountData:
+        """Return the rows to which the model without regressors is fitted."""
+        return self.data()
+
+    def dependence(self) -> Dependence:
+        """Measure the dependence, in a model that has pairs."""
+        return measure_dependence(*self._at_estimate())
+
+    def residual_correlations(self) -> Floats:
+        """Return each pair's correlation of Pearson residuals."""
+        return residual_correlations(*self._at_estimate())
+
+    def score_statistic(self) -> float:
+        """Return the score statistic for independence."""
+        return score_statistic(self.estimate.likelihood, self.estimate.without_dependence)
+
+
+class AbsorbedEstimator(_Estimator[AbsorbedEstimate]):
+    """Poisson means with absorbed effects, and then moments for the dispersion and dependence."""
+
+    has_likelihood = False
+
+    @property
+    def n_effects(self) -> int:
+        """The number of free effects. One of each count's is its intercept, and is left out."""
+        assert self.spec.layout.absorbed
+        return sum(each.n_effects - 1 for each in self.spec.layout.absorbed.counts)
+
+    def _refind(self) -> AbsorbedEstimate:
+        panel = self.data().panel
+        assert panel
+        return AbsorbedEstimate(self.spec, panel)
+
+    def null_data(self) -> CountData:
+        """Return the rows without their effects."""
+        return CountData(self.spec, replace(self.data().rows, effects=None), None)
+
+    def dependence(self) -> Dependence:
+        """Measure the dependence, in a model that has pairs."""
+        return self.estimate.measure(self.record.params)
+
+    def residual_correlations(self) -> Floats:
+        """Return each pair's correlation of residuals, corrected for the fitted effects."""
+        return self.estimate.fit.correlations.values
+
+    def score_statistic(self) -> float:
+        """Return NaN: there is no score test."""
+        return np.nan
+
+
+def estimator_of(
+    spec: CountSpec,
+    record: FitRecord,
+    data: Callable[[], CountData],
+    found: Estimate | AbsorbedEstimate | None,
+) -> LikelihoodEstimator | AbsorbedEstimator:
+    """Return a fit's estimator. `found` is the estimate, unless the fit was loaded."""
+    if spec.layout.absorbed:
+        assert not isinstance(found, Estimate)
+        return AbsorbedEstimator(spec, record, data, found)
+    assert not isinstance(found, AbsorbedEstimate)
+    return LikelihoodEstimator(spec, record, data, found)
