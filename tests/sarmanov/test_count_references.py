@@ -265,7 +265,8 @@ def assert_valid_optimum(result):
     assert result.mle_retvals["kkt_residual"] < 1e-6
     assert result.invalid_rows == 0
     assert np.isfinite(result.bse.drop(result.held)).all()
-    if not result.at_boundary:
+    # With many regressors the fit maximises an adjusted likelihood, whose score this is not.
+    if not (result.at_boundary or result._record.adjusted):
         # Twice what a Newton step would gain, from the score itself.
         score = result.model.score(result.params)
         if result.fit_method == "two_step":

@@ -31,8 +31,11 @@ _NEARLY_SINGULAR = 1e-10  # a smaller share of the information may be rounding, 
 
 
 def has_many_regressors(n_regressors: int, n_rows: float) -> bool:
-    """Tell whether a dispersion's bias, about p / n, passes its standard error, sqrt(2 / n)."""
-    return n_regressors >= _FEWEST_REGRESSORS and n_regressors**2 > 2 * n_rows
+    """Tell whether a dispersion's bias, about p / n, passes a third of its error, sqrt(2 / n).
+
+    A smaller bias costs a 95% interval under 1.5 points of its coverage.
+    """
+    return n_regressors >= _FEWEST_REGRESSORS and n_regressors**2 > n_rows / 4.5
 
 
 def leverages(design: Floats, curvatures: Floats, inverse: Floats) -> Floats:
