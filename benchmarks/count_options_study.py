@@ -1,6 +1,6 @@
 """Check weights, clusters, varying dependence and constraints: coverage, and football forecasts.
 
-    SGDYN_DATA=folder python benchmarks/count_options_study.py [--samples 400]
+    SGDYN_DATA=folder python benchmarks/count_options_study.py [--samples 1000]
 
 The forecasts are left out unless SGDYN_DATA names the folder that holds football_epl.csv.
 """
@@ -51,34 +51,37 @@ def shared(rng):
     return covers(model.fit_constrained(shared="x"), "a_x", SLOPE)
 
 
-def clustered(firms, years, groups, rng):
+def clustered(firms, years, groups, rng, absorbed=False, shocks=1):
+    """Return whether the default interval covers, and whether that of cov_type="cluster" does."""
     firm, year = np.divmod(np.arange(firms * years), years)
+    # Absorbed effects take up a shock that is the same for all, so these have unequal loadings.
+    of_firm = rng.normal(size=years)[year] if absorbed else 1
+    of_year = rng.normal(size=firms)[firm] if absorbed else "year" in groups
 
     def shock(size):
-        return size * (
-            rng.normal(size=firms)[firm] + ("year" in groups) * rng.normal(size=years)[year]
-        )
+        by_firm, by_year = rng.normal(size=firms)[firm], rng.normal(size=years)[year]
+        return size * shocks * (of_firm * by_firm + of_year * by_year)
 
     x = 0.7 * rng.normal(size=len(firm)) + shock(0.5)
-    data = {
-        "x": x,
-        "a": rng.poisson(np.exp(0.5 + 0.3 * x + shock(0.3))),
-        "firm": firm,
-        "year": year,
-    }
-    fit = SarmanovCount.from_formula("a ~ x", data).fit(
-        cov_type="cluster", cov_kwds={"groups": groups}
-    )
-    return covers(fit, "x", 0.3)
+    a = rng.poisson(np.exp(0.5 + 0.3 * x + shock(0.3)))
+    formula = "a ~ x | firm + year" if absorbed else "a ~ x"
+    model = SarmanovCount.from_formula(formula, {"x": x, "a": a, "firm": firm, "year": year})
+    fits = (model.fit(cov_type=kind, cov_kwds={"groups": groups}) for kind in ("robust", "cluster"))
+    return [covers(fit, "x", 0.3) for fit in fits]
 
 
+BOTH = ["firm", "year"]
 WORLDS = {
     "500 rows with lognormal weights; a slope": weighted,
     "400 rows; a dummy's effect on the dependence": varying,
     "300 rows; a slope that two correlated counts share": shared,
-    "5 clusters of 60 rows; a slope": partial(clustered, 5, 60, ["firm"]),
-    "50 firms by 10 years, two ways; a slope": partial(clustered, 50, 10, ["firm", "year"]),
-    "30 firms by 30 years, two ways; a slope": partial(clustered, 30, 30, ["firm", "year"]),
+    "5 clusters of 60 rows": partial(clustered, 5, 60, ["firm"]),
+    "50 firms by 10 years": partial(clustered, 50, 10, BOTH),
+    "30 firms by 30 years": partial(clustered, 30, 30, BOTH),
+    "100 firms by 5 years": partial(clustered, 100, 5, BOTH),
+    "50 by 10, with no shocks": partial(clustered, 50, 10, BOTH, shocks=0),
+    "50 by 10, absorbed": partial(clustered, 50, 10, BOTH, absorbed=True),
+    "30 by 30, absorbed": partial(clustered, 30, 30, BOTH, absorbed=True),
 }
 FORECASTS = {
     "stacked Poisson": {"family": "poisson", "kernel": "independent"},
@@ -87,35 +90,59 @@ FORECASTS = {
 }
 
 
-def held_out_football(folder, options):
-    """Sum the log-likelihood of each season's later quarters, each fitted on the matches before."""
+def seasons(folder):
+    """Yield the matches before each of three dates a season, their weights, and the next 95."""
     games = pd.read_csv(Path(folder) / "football_epl.csv", parse_dates=["gameDate"])
     games = games.rename(columns={"homeTeamGoals": "home", "awayTeamGoals": "away"})
-    games, total = games.sort_values("gameDate"), 0.0
+    games = games.sort_values("gameDate")
     for season in games.seasonId.unique()[1:]:
         current = games[games.seasonId == season]
         for today in current.gameDate.iloc[[95, 190, 285]]:
             past = games[(games.seasonId >= season - 1) & (games.gameDate < today)]
             decay = np.exp(-0.002 * (today - past.gameDate).dt.days)
-            formula = "home + away ~ homeTeam + awayTeam"
-            fit = SarmanovCount.from_formula(
-                formula, past, weights=decay, **options
-            ).fit_constrained("home_homeTeam = away_awayTeam, home_awayTeam = away_homeTeam")
-            total += fit.loglikeobs(current[current.gameDate >= today][:95]).sum()
-    return total
+            yield past, decay, current[current.gameDate >= today][:95]
+
+
+def fit_teams(past, decay, **options):
+    model = SarmanovCount.from_formula(
+        "home + away ~ homeTeam + awayTeam", past, weights=decay, **options
+    )
+    return model.fit_constrained("home_homeTeam = away_awayTeam, home_awayTeam = away_homeTeam")
+
+
+def football(folder):
+    """Print the held-out scores, and what the defaults lose where the goals are truly Poisson."""
+    dates, rng, scores = list(seasons(folder)), np.random.default_rng(0), {}
+    for name, options in FORECASTS.items():
+        fits = ((fit_teams(past, decay, **options), ahead) for past, decay, ahead in dates)
+        scores[name] = np.concatenate([fit.loglikeobs(ahead) for fit, ahead in fits])
+        gaps = scores[name] - scores["stacked Poisson"]
+        error = gaps.std() * np.sqrt(len(gaps))
+        print(
+            f"football, {name}: {scores[name].sum():,.1f}, a gap of {gaps.sum():.1f} ({error:.1f})"
+        )
+    found, poisson = [], FORECASTS["stacked Poisson"]
+    for past, decay, ahead in dates:
+        truth = fit_teams(past, decay, **poisson)
+        for _ in range(10):
+            before = past.assign(**truth.simulate(rng=rng))
+            after = ahead.assign(**truth.simulate(ahead, rng=rng))
+            plain, default = fit_teams(before, decay, **poisson), fit_teams(before, decay)
+            gap = len(dates) * np.sum(default.loglikeobs(after) - plain.loglikeobs(after))
+            found.append({"gap": gap, "theta": default.params.filter(like="theta").mean()})
+    print("Poisson goals:", pd.DataFrame(found).agg(["mean", "sem"]).round(3), sep="\n")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--samples", type=int, default=400)
+    parser.add_argument("--samples", type=int, default=1000)
     seeds = range(parser.parse_args().samples)
     warnings.filterwarnings("ignore", "With .* clusters for")
     for name, world in WORLDS.items():
-        share = np.mean([world(np.random.default_rng(seed)) for seed in seeds])
-        print(f"{name}: {share:.1%} of 95% intervals cover", flush=True)
+        shares = 100 * np.mean([world(np.random.default_rng(seed)) for seed in seeds], axis=0)
+        print(f"{name}: {shares.round(1)} of 100 intervals cover", flush=True)
     if folder := os.environ.get("SGDYN_DATA"):
-        for name, options in FORECASTS.items():
-            print(f"football, {name}: {held_out_football(folder, options):,.1f}", flush=True)
+        football(folder)
 
 
 if __name__ == "__main__":

@@ -236,7 +236,7 @@ def excess(
     cdef bint has_units = units is not None, has_precisions = precisions is not None
     cdef Py_ssize_t level, i
     cdef double size, events, first, second, scale, precision, weight, unit
-    cdef double fitted, linear, quadratic, kept, gap
+    cdef double fitted, own, rest, linear, quadratic, kept, gap
     with nogil:
         for level in range(totals.shape[0]):
             size = events = first = second = 0
@@ -254,13 +254,17 @@ def excess(
             for i in range(starts[level], starts[level + 1]):
                 precision = precisions[i] if has_precisions else 1.0
                 unit = units[i] * precision if has_units else precision
-                fitted = shares[i] * totals[level]
+                fitted, own = shares[i] * totals[level], unit * shares[i] * scale
                 # A fitted mean has the variance mu linear + kappa mu^2 quadratic.
-                linear, quadratic = shares[i] * first + other[i], second + other[i]
-                kept, gap = 1 - 2 * (unit * shares[i] * scale + other[i]), counts[i] - fitted
-                gap = gap * gap - fitted * (kept + linear)
-                out[0, i] = gap
-                out[1, i] = fitted * (fitted - linear) * (kept + quadratic) - quadratic * gap
+                linear, gap = shares[i] * first, counts[i] - fitted
+                gap = gap * gap - fitted * (1 - 2 * own + linear)
+                out[0, i] = gap + fitted * other[i]
+                # In b the other leverage multiplies squared means that share its noise. Scaling it
+                # so is a rule from simulation, which offsets most of what that adds to kappa.
+                rest = other[i] * (1 - own)
+                linear, quadratic, gap = linear + rest, second + rest, gap + fitted * rest
+                kept = 1 - 2 * (own + rest) + quadratic
+                out[1, i] = fitted * (fitted - linear) * kept - quadratic * gap
     return results
 
 
