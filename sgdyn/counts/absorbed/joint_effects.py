@@ -48,8 +48,8 @@ def joint_chances(
     drawn, roots = ((centres - means) / doubts).T[:, places], roots / doubts[:, :, None]
     for count, normal in enumerate(ndtri(chances)):
         drawn += roots[places, :, count].T * normal
-    by_count = zip(chances, drawn, means.T, strict=True)
-    return np.array([_dealt(own, ranks, _bands(each)[places]) for own, ranks, each in by_count])
+    bands = [_bands(of_count)[places] for of_count in means.T]
+    return np.array(list(map(_dealt, chances, drawn, bands)))
 
 
 def _bands(means: Floats) -> Integers:

@@ -66,8 +66,8 @@ class Jackknife:
         restored = scores + hidden / (1 - rates[:, None])
         for cluster in np.flatnonzero(rates > _LARGE_SHARE):
             rows = np.flatnonzero(codes == cluster)
-            own = block_diag(*(each.total(rows) for each in self.predictors))
-            rest = np.eye(len(own)) - _FULL_LEVERAGE * own @ self.inverse
+            information = block_diag(*(each.total(rows) for each in self.predictors))
+            rest = np.eye(len(information)) - _FULL_LEVERAGE * information @ self.inverse
             restored[cluster] = np.linalg.solve(rest, scores[cluster])
         if (n_clusters := np.count_nonzero(has_score)) < _MANY_CLUSTERS:
             return restored

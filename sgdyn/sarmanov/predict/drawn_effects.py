@@ -50,7 +50,7 @@ def with_drawn_effects(spec: CountSpec, params: Floats, rows: Rows) -> Rows:
         of_count[np.lexsort(keys)] = (0.5 + np.arange(len(rows)) * _STEPS[position]) % 1
     if len(posteriors) > 1:
         chances = joint_chances(posteriors, absorbed.correlation_matrix, levels, chances)
-    drawn = [each.quantiles(levels, own) for each, own in zip(posteriors, chances, strict=True)]
+    drawn = [each.quantiles(levels, at) for each, at in zip(posteriors, chances, strict=True)]
     return _with_main_effects(absorbed, rows, drawn)
 
 

@@ -1,0 +1,99 @@
+"""Short panels of rare counts: the dispersion, and averages that involve both counts."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import sgdyn
+from sgdyn.sarmanov.data import count_data
+
+model = sgdyn.SarmanovCount.from_formula
+
+
+def panel(seed, n_firms, mean, alpha, spread=0.7, n_markets=None):
+    """Three periods, in which the firms' effects on two counts correlate at 0.8."""
+    rng = np.random.default_rng(seed)
+    firm, year = np.divmod(np.arange(3 * n_firms), 3)
+    year = rng.integers(n_markets, size=len(firm)) if n_markets else year
+    effects = spread * rng.multivariate_normal([0, 0], [[1, 0.8], [0.8, 1]], n_firms)[firm].T
+    x = rng.normal(size=len(firm))
+    means = np.exp(effects + 0.4 * x + 0.2 * rng.normal(size=year.max() + 1)[year])
+    means *= mean / means.mean()
+    a, b = rng.poisson(means * rng.gamma(1 / alpha, alpha, means.shape))
+    return pd.DataFrame({"firm": firm, "year": year, "x": x, "a": a, "b": b}), means
+
+
+def alphas(n_samples, *world, **options):
+    """Return the default fit's alpha in each sample, or NaN where it takes another family."""
+    samples = (panel(seed, *world, **options)[0] for seed in range(n_samples))
+    fits = (model("a ~ x | firm + year", each).fit() for each in samples)
+    return np.array([fit.params.get("alpha", np.nan) for fit in fits])
+
+
+def test_alpha_is_reported_whether_it_came_out_large_or_small():
+    found = alphas(20, 300, 0.3, 0.5)
+    assert np.isfinite(found).sum() >= 18
+    assert np.nanmin(found) < 0.3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mean", "options", "tolerance"),
+    # Three standard errors of each median
+    [(0.3, {}, 0.11), (10, {"spread": 1.5}, 0.025), (3, {"n_markets": 100}, 0.04)],
+)
+def test_alpha_is_centred_on_the_truth(mean, options, tolerance):
+    assert np.nanmedian(alphas(400, 300, mean, 0.5, **options)) == pytest.approx(0.5, rel=tolerance)
+
+
+def test_averaged_joint_chances_keep_the_correlation_of_the_effects():
+    data, means = panel(0, 3000, 0.3, 0.5, spread=1.0)
+    truth = np.mean(np.prod(1 - (1 + 0.5 * means) ** -2, axis=0))
+    result = model("a + b ~ x | firm + year", data).fit()
+    chance = result.get_prediction(which="event", event="a > 0 and b > 0", average=True)
+    assert abs(chance.predicted - truth).item() < 2 * chance.se.item()
+
+
+@pytest.mark.parametrize("kernel", ["auto", "rank"])
+def test_predicted_correlations_average_to_the_summarys(kernel):
+    data = panel(1, 200, 0.5, 0.5)[0].assign(b=lambda d: d.b + (d.a > 2))
+    result = model("a + b ~ x | firm + year", data, kernel=kernel).fit()
+    result.save(file := io.BytesIO(), remove_data=True)
+    file.seek(0)
+    average = result.get_prediction(which="correlation", average=True).predicted.item()
+    by_row = (
+        result.predict(which="correlation"),
+        sgdyn.load(file).predict(data, which="correlation"),
+    )
+    expected = result.correlation.loc["a", "b"]
+    assert expected > 0.03
+    assert_allclose([average, *map(np.mean, by_row)], expected, rtol=2e-3)
+
+
+def test_the_german_panels_averages(real_data):
+    data = real_data("german_health_1984_88")
+    result = model("docvis + hospvis ~ outwork + hhninc | id + year", data).fit()
+    average = result.get_prediction(which="correlation", average=True).predicted.item()
+    assert average == pytest.approx(result.correlation.iloc[0, 1], abs=1e-4)
+    both = "docvis > 0 and hospvis > 0"
+    ((low, high),) = np.array(
+        result.get_prediction(which="event", event=both, average=True).conf_int()
+    )
+    assert low < data.eval(both).mean() < high
+
+
+def test_a_loaded_result_refits_its_effects_only_when_they_are_needed(monkeypatch):
+    result = model("a + b ~ x | firm + year", panel(2, 60, 2, 0.5)[0]).fit()
+    result.save(file := io.BytesIO())
+    file.seek(0)
+    refits, fit_panel = [], count_data.fit_panel
+    monkeypatch.setattr(count_data, "fit_panel", lambda *args: refits.append(1) or fit_panel(*args))
+    loaded = sgdyn.load(file)
+    assert_allclose(loaded.predict(), result.predict())
+    assert not refits
+    assert_allclose(loaded.test_dispersion(), result.test_dispersion())
+    assert_allclose(loaded.model.fit().bse, result.bse)
+    assert len(refits) == 1
