@@ -949,6 +949,10 @@ class SarmanovResults(Results, kind="sarmanov"):
     def _drop_data(self) -> None:
         super()._drop_data()
         self._record = replace(self._record, errors=self._record.errors.without_rows())
+
+    def remove_data(self) -> None:
+        """Drop every row of the data. The estimates and ``summary()`` remain."""
+        super().remove_data()
         emptied = self.model
         self._estimator = estimator_of(self._spec, self._record, lambda: emptied.observed, None)
 

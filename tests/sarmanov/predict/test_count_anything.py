@@ -1,8 +1,11 @@
 """Whatever the options, every call after a fit gives sound numbers or a refusal in plain words."""
 
+import gc
+import io
 import pickle
 import traceback
 import warnings
+import weakref
 from contextlib import contextmanager
 
 import matplotlib.pyplot as plt
@@ -26,13 +29,32 @@ OPTIONS = [
     {"dependence_formula": "x"},
     {"dependence_formula": "g"},
     {"parameterization": "mu"},
+    {"dependence": "rho"},
+    {"dispersion_formula": "x"},
+    {"inflation_formula": "x"},
 ]
 FITS = [
     {},
     {"method": "ml"},
     {"cov_type": "cluster", "cov_kwds": {"groups": "firm"}},
     {"cov_type": "cluster", "cov_kwds": {"groups": ["firm", "year"]}},
+    {"cov_kwds": {"groups": "firm"}},
+    {"cov_kwds": {"groups": ["firm", "year"]}},
+    {"cov_type": "nonrobust"},
+    {"cov_type": "HC1"},
+    {"method": "two_step"},
+    {"constrain": False},
     {"shared": "x"},
+    {"constraints": "a_x = 0.3"},
+]
+BOOTSTRAPS = [
+    {},
+    {},
+    {"k_steps": 2, "interval": "percentile"},
+    {"groups": "firm", "one_step": False},
+    {"method": "parametric"},
+    {"method": "rescaled", "interval": "equal_tailed"},
+    {"method": "subsample"},
 ]
 
 
@@ -73,10 +95,13 @@ def random_fit(rng):
     formula = " + ".join(names) + " ~ " + pick("x", "x + g", "x * d", "x | firm", "x + d | year")
     options, fit = pick({}, *OPTIONS) | pick({}, {}, *OPTIONS), pick({}, *FITS)
     if "|" in formula:  # absorbed effects refuse most of the others
-        options, fit = pick({}, *OPTIONS[:4]), pick({}, *FITS[2:4])
+        options, fit = pick({}, *OPTIONS[:4]), pick({}, *FITS[2:8])
     print(n, formula, family, kernel, options, fit)
+    if "dependence" in options:
+        kernel = "laplace"
     model = sgdyn.SarmanovCount.from_formula(formula, data, family=family, kernel=kernel, **options)
-    return (model.fit_constrained if "shared" in fit else model.fit)(**fit), data.dropna().head(3)
+    is_tied = {"shared", "constraints"} & set(fit)
+    return (model.fit_constrained if is_tied else model.fit)(**fit), data.dropna().head(3)
 
 
 def calls_after(result, rows):
@@ -91,13 +116,46 @@ def calls_after(result, rows):
 
     def given():
         share = result.predict(rows, which="event", event="a > 0").to_numpy()[:, None]
-        two = [np.reshape(result.predict(rows, given=f"a {sign} 0"), (3, -1)) for sign in ">="]
+        two = np.array([result.predict(rows, given=f"a {sign} 0") for sign in ">="])
+        two = two.reshape(2, 3, -1)
+        two[0][share[:, 0] < 1e-12] = 0  # a level that is always 0 cannot be given more
         means = np.reshape(result.predict(rows), (3, -1))
         assert_allclose(share * two[0] + (1 - share) * two[1], means, rtol=1e-6, atol=1e-8)
 
     def grid():
         chances = result.predict(rows.head(1), which="prob")
         assert_allclose(chances.sum(axis=1), len(names))
+
+    def known_counts():
+        # Summed over a's values, b's chance given a is its own.
+        row, other = rows.head(1), {names[-1]: 1}
+        joint = result.predict(row, which="joint", y_values={"a": 0} | other).iloc[0, 0]
+        zero = result.predict(row, which="event", event="a == 0").iloc[0]
+        found = result.predict(row, which="prob", y_values=other, given={"a": 0}).iloc[0, 0]
+        assert_allclose(found * zero, joint, rtol=1e-8, atol=1e-14)
+        assert (result.predict(rows, which="var", given={"a": 1}).dropna() >= 0).all(axis=None)
+
+    def moments():
+        variances = np.reshape(result.predict(rows, which="var"), (3, -1))
+        matrices = np.reshape(result.predict(rows, which="cov"), (3, len(names), len(names)))
+        assert_allclose(np.diagonal(matrices, axis1=1, axis2=2), variances, rtol=1e-9)
+        assert np.linalg.eigvalsh(matrices).min() >= -1e-9 * variances.max()
+
+    def totals():
+        small = result.predict(rows, which="event", event=" + ".join(names) + " < 3")
+        chances = result.predict(rows, which="total", y_values=range(3))
+        assert_allclose(chances.sum(axis=1), small, rtol=1e-3 if len(names) > 2 else 1e-8)
+
+    def distribution():
+        law = result.get_distribution(rows)
+        law = law["a"] if len(names) > 1 else law
+        assert (law.cdf(law.ppf(0.9)) >= 0.9 - 1e-9).all()
+        assert (result.loglikeobs(rows) <= 1e-9).all()
+
+    def hypotheses():
+        alone = result.t_test(f"{names[-1]}_x = 1" if len(names) > 1 else "x = 1")
+        assert 0 <= alone.pvalue <= 1 or "x" in str(result.held) or result._record.constraints
+        assert str(alone.summary()) and len(result.conf_int()) == len(result.params)
 
     def intervals(**options):
         found = result.get_prediction(rows, **options)
@@ -119,6 +177,13 @@ def calls_after(result, rows):
     def saved():
         assert str(pickle.loads(pickle.dumps(result)).summary()) == str(result.summary())
 
+    def without_data():
+        file = io.BytesIO()
+        pickle.loads(pickle.dumps(result)).save(file, remove_data=True)
+        bare = sgdyn.load(io.BytesIO(file.getvalue()))
+        assert str(bare.summary()) == str(result.summary())
+        assert_allclose(bare.predict(rows, **chance), result.predict(rows, **chance))
+
     def plots():
         for name in ("rootogram", "residuals", "joint", "correlation", "dependence"):
             getattr(result, f"plot_{name}")(**{"by": "x"} if name == "correlation" else {})
@@ -128,12 +193,21 @@ def calls_after(result, rows):
         "summary": lambda: result.summary(eform=True, drop="x").as_latex(),
         "table": lambda: str(sgdyn.table(result)),
         "terms": lambda: (str(result.wald_test_terms()), result.llr_pvalue),
+        "hypotheses": hypotheses,
         "independence": result.test_independence,
+        "score test": lambda: result.test_independence("score"),
         "dispersion": result.test_dispersion,
         "events": events,
         "given": given,
         "grid": grid,
+        "known counts": known_counts,
+        "moments": moments,
+        "totals": totals,
+        "distribution": distribution,
+        "residuals": lambda: (result.resid_pearson, result.llf_by_count, result.prsquared),
         "mean": intervals,
+        "mean given an event": lambda: intervals(given="a > 0"),
+        "variance": lambda: intervals(which="var"),
         "event": lambda: intervals(**chance),
         "zero": lambda: intervals(which="prob-zero"),
         "nonzero": lambda: intervals(which="mean-nonzero"),
@@ -141,8 +215,11 @@ def calls_after(result, rows):
         "effects": lambda: effects(dummy=True),
         "effects on an event": lambda: effects(at="mean", **chance),
         "effects on the correlation": lambda: effects(at="median", which="correlation"),
+        "elasticities given an event": lambda: effects(at="mean", method="eydx", given="a > 0"),
+        "average effects on an event": lambda: effects(dummy=True, which="event", event="a > 1"),
         "simulate": simulated,
         "save": saved,
+        "remove_data": without_data,
         "plots": plots,
     }
 
@@ -159,8 +236,7 @@ def test_everything_follows_any_fit(seeds):
         with may_refuse(refusals):
             fit, rows = random_fit(rng)
             results.append(fit)
-            method = rng.choice(["pairs", "pairs", "parametric", "rescaled", "subsample"])
-            results.append(fit.bootstrap(8, str(method)))
+            results.append(fit.bootstrap(8, **BOOTSTRAPS[rng.integers(len(BOOTSTRAPS))]))
         for result in results:
             for name, call in calls_after(result, rows).items():
                 with may_refuse(refusals):
@@ -183,3 +259,13 @@ def test_waiting_times_converge_where_the_peak_passes_between_counts():
     assert fit.mle_retvals["iterations"] < 40
     assert fit.invalid_rows == 0
     assert fit.llnull < fit.llf
+
+
+def test_a_result_lets_go_of_its_rows():
+    fit = sgdyn.SarmanovCount.from_formula(
+        "incumbent + entrant ~ year92", sgdyn.datasets.tariffs()
+    ).fit()
+    rows = weakref.ref(fit.model.observed)
+    fit.remove_data()
+    gc.collect()
+    assert rows() is None
