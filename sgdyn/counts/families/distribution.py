@@ -126,16 +126,18 @@ class Distribution(ABC):
         mass = np.exp(logs).reshape(counts.shape) * widths[:, needed]
         return counts, mass / mass.sum(axis=1, keepdims=True)
 
+    @np.errstate(all="ignore")
     def span(self, log_negligible: Floats | float = LOG_NEGLIGIBLE) -> tuple[Floats, Floats]:
         """Return counts outside which the mass is negligible."""
         plain = self.take(slice(None))
         deviation, mean = np.sqrt(np.maximum(plain.variance().value, 0)), plain.mean().value
-        ends = []
+        # A tail is about its first term times the distance over which it decays.
+        log_length, ends = np.log1p(np.fmax(deviation, deviation**2 / mean - 1)), []
         for direction in (-1, 1):
             reach = 6 * deviation + 1
             for _ in range(100):
                 end = np.maximum(np.rint(mean + direction * reach), self.lowest)
-                heavy = plain.logpmf(end).value + np.log1p(deviation) > log_negligible
+                heavy = plain.logpmf(end).value + log_length > log_negligible
                 heavy &= (end > self.lowest) | (direction > 0)
                 if not heavy.any():
                     break

@@ -154,8 +154,8 @@ def calls_after(result, rows):
 
     def hypotheses():
         alone = result.t_test(f"{names[-1]}_x = 1" if len(names) > 1 else "x = 1")
-        assert 0 <= alone.pvalue <= 1 or "x" in str(result.held) or result._record.constraints
-        assert str(alone.summary()) and len(result.conf_int()) == len(result.params)
+        assert 0 <= alone.pvalue <= 1 or result._record.constraints
+        assert "x = 1" in str(alone.summary())
 
     def intervals(**options):
         found = result.get_prediction(rows, **options)

@@ -273,3 +273,9 @@ def test_a_level_that_is_always_zero_cannot_be_given_more(data):
         assert_array_equal(fit.predict(given=given).isna().to_numpy().reshape(300, -1)[:, 0], never)
     effects = fit.get_margeff("all", which="event", event="b > 0", given="a > 0").margeff
     assert_array_equal(effects["x"].isna(), never)
+
+
+def test_a_tail_far_longer_than_the_standard_deviation_is_summed(data):
+    model = SarmanovCount.from_formula("a + b ~ 1", data, family="negbin1", kernel="independent")
+    means = model.predict([0, 1e5, 0, 1], data.head(1), given="a >= 0")
+    assert_allclose(means, 1, rtol=1e-7)
