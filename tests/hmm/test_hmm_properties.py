@@ -16,7 +16,7 @@ import sgdyn
 # The first value of each is the usual one, and is drawn at least half of the time.
 CHOICES = {
     "firms": [30, 1, 3, 8],
-    "periods": [7, 2, 3, 25],
+    "periods": [7, 2, 3, 25, 60],
     "holes": [0.05, 0, 0.3],
     "turnover": [True, False],
     "times": ["years", "quarters"],
@@ -39,13 +39,19 @@ CHOICES = {
     "transition_formula": [None, "x", "x + I(x ** 2)", "lag(x) + C(sector)"],
     "initial_formula": [None, None, None, "z"],
     "exit": [False, False, True],
-    "allowed_moves": [None, None, "adjacent", "upward"],
+    "allowed_moves": [None, None, "adjacent", "upward", "downward"],
     "initial": ["free", "free", "entrants", "stationary"],
     "penalize_slopes": [True, True, True, False],
-    "fit": ["ml", "nonrobust", "gibbs", "gibbs", "firms", "parametric"],
+    "fit": ["ml", "nonrobust", "gibbs", "gibbs", "firms", "parametric", "em"],
+    "interval": ["symmetric", "equal_tailed", "percentile"],
 }
-OF_THE_PANEL = "firms", "periods", "holes", "turnover", "times", "variables", "fit"
-COUNTS = [("poisson", "independent"), ("negbin", "rank"), ("double_poisson", "laplace")]
+OF_THE_PANEL = "firms", "periods", "holes", "turnover", "times", "variables", "fit", "interval"
+COUNTS = [
+    ("poisson", "independent"),
+    ("negbin", "rank"),
+    ("double_poisson", "laplace"),
+    ("poisson", "gaussian_copula"),
+]
 
 
 def draw_case(rng):
@@ -103,11 +109,14 @@ def fit(case, frame):
         formula, frame, entity="id", time="year", **options
     )
     if case["fit"] == "gibbs":
-        return model.fit_gibbs(120, 30, 2, n_jobs=1)
+        cov_type = "cluster" if case["interval"] == "symmetric" else "nonrobust"
+        return model.fit_gibbs(120, 30, 2, cov_type=cov_type, n_jobs=1)
+    if case["fit"] == "em":  # which stops short of a maximum
+        return model.fit(method="em", maxiter=5, tol=0, n_jobs=1)
     cov_type = "nonrobust" if case["fit"] == "nonrobust" else "cluster"
     result = model.fit(maxiter=600, starts=4, cov_type=cov_type, n_jobs=1)
     if case["fit"] in ("firms", "parametric"):
-        return result.bootstrap(12, case["fit"], n_jobs=1)
+        return result.bootstrap(12, case["fit"], interval=case["interval"], n_jobs=1)
     return result
 
 
@@ -149,6 +158,19 @@ def check_saving(result, remove_data):
     assert str(sgdyn.load(io.BytesIO(file.getvalue())).summary()) == str(result.summary())
 
 
+def check_covariance(result):
+    errors = np.sqrt(np.diag(result.cov_params()))
+    assert_allclose(result.bse.fillna(pd.Series(errors, result.params.index)), errors)
+
+
+def check_tables(result):
+    summary = result.summary()
+    assert summary.as_csv().count("\n") > summary.as_html().count("<table")
+    for name in summary.table_names[2:]:
+        with may_refuse():
+            assert str(sgdyn.table(result, name, beneath="std_err"))
+
+
 def quick_calls(result, frame):
     """Return what follows a fit without a refit or a plot, by name."""
     late, first = (
@@ -173,17 +195,32 @@ def quick_calls(result, frame):
         "test_outcome": lambda: str(result.test_outcome("roa", controls="lag(z)", effects="year")),
         "split_variance": lambda: str(result.split_variance("roa")),
         "t_test": lambda: str(result.t_test(np.eye(len(result.params))[:1])),
+        "wald_test": lambda: str(result.wald_test(np.eye(len(result.params))[-2:])),
+        "cov_params": lambda: check_covariance(result),
+        "tables": lambda: check_tables(result),
+        "compare": lambda: str(sgdyn.compare({"one": result, "other": result}, by="agreement")),
         "rename": lambda: str(result.rename_groups(list("wxyz")[: len(result.means)]).summary()),
         "align_to": lambda: (result.align_to(result), result.agreement(result)),
         "table": lambda: str(sgdyn.table({"one": result, "other": result})),
         "save": lambda: check_saving(result, False),
         "save without data": lambda: check_saving(result, True),
     }
-    for name in ("means", "transition", "initial", "stationary", "expected_durations", "mobility"):
+    of_moves = "transition", "initial", "stationary", "expected_durations", "mobility"
+    for name in (
+        "means",
+        "shares",
+        *of_moves,
+        "exit",
+        "expected_lifetimes",
+        "founders",
+        "entrants",
+    ):
         calls[f"interval {name}"] = lambda name=name: assert_ordered(result.interval(name))
     for name in ("time_effects", "control_effects", "switching_effects", "tail_df"):
         calls[f"interval {name}"] = lambda name=name: (getattr(result, name), result.interval(name))
-    for name in ("pvalues", "covariances", "shares", "average_transition", "modes", "llnull"):
+    names = ["pvalues", "covariances", "shares", "average_transition", "modes", "llnull", "resid"]
+    names += [name for name in ("icl", "resamples") if hasattr(type(result), name)]
+    for name in names:
         calls[name] = lambda name=name: getattr(result, name)
     methods = "switches", "turnover", "test_asymmetry", "test_groups", "residual_checks", "roster"
     methods += "odds_ratios", "average_effects", "initial_odds_ratios", "survival"
