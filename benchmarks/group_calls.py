@@ -10,7 +10,8 @@ from timing import Stopwatch, save_and_load
 
 import sgdyn
 
-PLOTS = ["profiles", "transitions", "membership", "shares", "residuals", "map"]
+PLOTS = ["profiles", "transitions", "membership", "shares", "residuals"]
+MOST_REFITTED_ROWS = 10_000  # Calls that refit have no limit but on their growth, which exit shows.
 # What each mix adds to the formula, and to the model's arguments. Every option is in one of them.
 OPTIONS = {
     "exit, covariates": ("", {"exit": True, "transition_formula": "z + lag(x0)"}),
@@ -98,7 +99,7 @@ def prepare(name, rng):
 
 def fit_once(builders):
     result = builders["from_formula"]().fit()
-    returned = result.cov_params(), result.smoothed_probabilities, result.filtered_probabilities
+    returned = result.bse, result.smoothed_probabilities, result.filtered_probabilities
     return sum(table.to_numpy().nbytes for table in returned)
 
 
@@ -140,7 +141,7 @@ def quick_calls(result, table):
         design = {"controls": "z + lag(y)", "effects": ["firm", "year"], "lead": 1}
         calls["test_outcome"] = lambda: str(result.test_outcome("y"))
         calls["split_variance"] = lambda: result.split_variance("y")
-        if table.period.max() > 2:
+        if table.period.max() > 2 and model.dynamics != "static":
             calls["test_outcome with effects"] = lambda: str(result.test_outcome("y", **design))
     if not result.is_bayesian:
         calls["icl"] = lambda: result.icl
@@ -161,7 +162,7 @@ def refitting_calls(result, table):
     stationary = model.spec.moves.initial == "stationary"
     calls = {"backtest, 1 refit": lambda: str(result.backtest(max(last - 1, 2), refits=1))}
     if several:
-        calls["stability, 2 refits"] = lambda: str(result.stability(2))
+        calls["stability, 2 refits"] = lambda: str(result.stability(2, starts=4))
     if model.exog_transition is not None:
         calls["test_covariate"] = result.test_covariate
     elif last <= 100 and model.dynamics in ("markov", "by_period") and not stationary:
@@ -178,13 +179,15 @@ def time_calls(builders, rng):
         for name, call in quick_calls(result, table).items():
             watch.time(f"{kind} {name}", call)
         save_and_load(watch, f"{kind} ", result)
-        for name in PLOTS + ["barriers"] * (model.exog_transition is not None):
+        further = ["barriers"] * (model.exog_transition is not None)
+        for name in PLOTS + further + ["map"] * (model.endog.shape[1] > 1):
             watch.time_plot(f"{kind} plot_{name}", getattr(result, f"plot_{name}"))
 
     model, *_ = [watch.time(name, build, waits=True) for name, build in builders.items()]
     ml, k = watch.time_fit("fit", model.fit), model.k_groups
     after_fit("ML", ml)
-    for name, call in refitting_calls(ml, table).items():
+    refits = len(table) <= MOST_REFITTED_ROWS or model.exit
+    for name, call in refitting_calls(ml, table).items() if refits else ():
         watch.time(name, call, waits=True)
     method = "firms" if table.firm.nunique() > 1 else "parametric"
     resampled = watch.time("bootstrap, 4 draws", lambda: ml.bootstrap(4, method), waits=True)
@@ -196,7 +199,8 @@ def time_calls(builders, rng):
         after_fit("Gibbs", post)
         watch.time("diagnostics", post.diagnostics)
         watch.time_plot("plot_trace", post.plot_trace)
-        if model.spec.moves.allowed_moves is None:
+        if refits and model.spec.moves.allowed_moves is None:
             watch.time("log_marginal_likelihood", post.log_marginal_likelihood, waits=True)
-    watch.time("select_groups", lambda: sgdyn.select_groups(model, [k - 1, k]), waits=True)
+    if refits and k < 4:
+        watch.time("select_groups", lambda: sgdyn.select_groups(model, [k - 1, k]), waits=True)
     return watch

@@ -74,6 +74,12 @@ def draw_case(rng):
         case["fit"] = case["fit"].replace("gibbs", "ml")
     if case["dynamics"] != "markov":
         case["transition_formula"] = None
+    if case["dynamics"] == "independent":
+        case |= {"allowed_moves": None, "initial_formula": None, "initial": "free"}
+    if case["initial"] == "stationary":
+        case |= {"transition_formula": None, "initial_formula": None, "exit": False}
+    case["turnover"] |= case["exit"] or case["initial"] == "entrants"
+    case["time_effects"] &= case["firms"] > 1
     return case
 
 

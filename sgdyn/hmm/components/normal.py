@@ -27,7 +27,7 @@ class Deviations(NamedTuple):
     patterns: Integers  # each row's pattern of missing cells
     gaps: Floats  # (group, row, variable): row - mean
     pull: Floats  # precision @ gaps
-    outer: Floats  # the lower triangle of pull pull'
+    scores: Floats  # the derivatives of -gaps' precision gaps / 2 in a group's values
 
     @property
     def precision(self) -> Floats:
@@ -313,39 +313,34 @@ class Normal(Emission):
         ]
 
     def _deviations(self, values: Floats, rows: Floats) -> Deviations:
-        observed, (i, j) = observed_cells(rows), self.lower
+        observed = observed_cells(rows)
         codes = observed @ (np.uint64(1) << np.arange(self.n_variables, dtype=np.uint64))
         _, examples, patterns = np.unique(codes, return_index=True, return_inverse=True)
         kept = observed[examples, :, None] & observed[examples, None, :]
         padded = np.where(kept, self.covariances(values)[:, None], np.eye(self.n_variables))
         precisions = np.linalg.inv(padded) * kept
-        gaps = np.nan_to_num(rows - self.means(values)[:, None])
+        gaps = rows - self.means(values)[:, None]
+        gaps[:, ~observed] = 0
         if len(examples) == 1:
             pull = gaps @ precisions[:, 0]
         else:
             pull = np.einsum("knij,knj->kni", precisions[:, patterns], gaps)
-        # `take` keeps each row's numbers together, where indexing is ten times as slow.
-        outer = pull.take(i, axis=-1)
-        outer *= pull.take(j, axis=-1)
-        return Deviations(precisions, patterns, gaps, pull, outer)
-
-    def _mahalanobis_scores(self, terms: Deviations) -> Floats:
-        """Return the derivatives of -gaps' precision gaps / 2 in a group's values."""
-        scores = np.concatenate([terms.pull, terms.outer], axis=-1)
-        scores *= np.r_[np.ones(self.n_variables), self._multiplicity / 2]
-        return scores
+        scores = hmm_kernels.distance_scores(np.ascontiguousarray(pull))
+        return Deviations(precisions, patterns, gaps, pull, scores)
 
     def _add_logdet_scores(self, scores: Floats, terms: Deviations) -> Floats:
-        """Add the derivatives of minus half the log-determinant."""
-        scores[..., self.n_variables :] -= self.pack(terms.precision) * (self._multiplicity / 2)
+        """Add, in place, the derivatives of minus half the log-determinant."""
+        by_pattern = np.zeros((*terms.precisions.shape[:2], self.n_moments))
+        by_pattern[..., self.n_variables :] = self.pack(terms.precisions) * self._multiplicity / 2
+        scores -= by_pattern if by_pattern.shape[1] == 1 else by_pattern.take(terms.patterns, 1)
         return scores
 
     def derivatives(
         self, values: Floats, rows: Floats, weights: Floats | None = None
     ) -> tuple[Floats, Floats | None]:
         terms = self._deviations(values, rows)
-        scores = self._add_logdet_scores(self._mahalanobis_scores(terms), terms)
-        return scores, None if weights is None else self._hessians(terms, weights.T, weights.T)
+        hessians = None if weights is None else self._hessians(terms, weights.T, weights.T)
+        return self._add_logdet_scores(terms.scores, terms), hessians
 
     def _hessians(self, terms: Deviations, weights: Floats, scaled: Floats) -> Floats:
         """Sum the log-determinant's Hessians by `weights`, and the distance's by `scaled`."""
@@ -353,17 +348,23 @@ class Normal(Emission):
         # Every second derivative is a precision times a sum over that pattern's rows.
         belongs = terms.patterns == np.arange(terms.precisions.shape[1])[:, None]
         members, packed = belongs * scaled[:, None], self.pack(terms.precisions)
-        outer = members @ terms.outer - (weights @ belongs.T)[..., None] * packed / 2
-        sums = np.concatenate([members.sum(-1, keepdims=True), members @ terms.pull, outer], -1)
-        products = packed.swapaxes(1, 2) @ sums
         at, half = self._packed, self._multiplicity / 2
+        sums = np.dstack([members.sum(axis=-1, keepdims=True), members @ terms.scores])
+        # The sums are of 1, of the pulls, and of their products less half of the precision.
+        sums[..., 1 + p :] /= half
+        sums[..., 1 + p :] -= (weights @ belongs.T)[..., None] * packed / 2
         hessians = np.empty((self.k_groups, self.n_moments, self.n_moments))
-        hessians[:, :p, :p] = products[:, at, 0]
-        hessians[:, :p, p:] = (products[:, at[:, i], 1 + j] + products[:, at[:, j], 1 + i]) * half
-        hessians[:, p:, :p] = hessians[:, :p, p:].swapaxes(1, 2)
-        both = products[..., 1 + p :] + products[..., 1 + p :].swapaxes(1, 2)
-        fourth = sum(both.reshape(len(both), -1).take(pairs, axis=1) for pairs in self._pairings)
-        np.multiply(fourth, np.outer(half, half), out=hessians[:, p:, p:])
+        for hessian, precision, own in zip(hessians, packed, sums, strict=True):
+            first = precision.T @ own[:, : 1 + p]
+            hessian[:p, :p] = first[at, 0]
+            hessian[:p, p:] = (first[at[:, i], 1 + j] + first[at[:, j], 1 + i]) * half
+            hessian[p:, :p] = hessian[:p, p:].T
+            # A product of a precision and a sum, in both orders
+            pair = precision, own[:, 1 + p :]
+            second = np.vstack(pair).T @ np.vstack(pair[::-1])
+            np.add(*map(second.take, self._pairings), out=hessian[p:, p:])
+            hessian[p:, p:] *= half
+            hessian[p:, p:] *= half[:, None]
         return np.negative(hessians, out=hessians)
 
     @cached_property

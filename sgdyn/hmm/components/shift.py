@@ -50,6 +50,8 @@ class Shift:
         # The effects average 0, so that of the period with most rows is `balance` times the others.
         self.balance = sparse.csc_array((self.size, self.size))
         if self.n_periods:
+            known, every = np.flatnonzero(cells.any(axis=1)), np.arange(self.n_periods)
+            self._nearest = known[np.searchsorted((known[1:] + known[:-1]) / 2, every)]
             fullest = cells.argmax(axis=0)
             is_free[fullest, np.arange(self.n_variables)] = False
             period, j = np.nonzero(is_free[: self.n_periods])
@@ -93,16 +95,17 @@ class Shift:
 
     def nearest(self, periods: Integers) -> Integers:
         """Return the sample's period whose effect applies in each of some periods."""
-        known = np.flatnonzero(self.cells.any(axis=1))
-        return known[np.searchsorted((known[1:] + known[:-1]) / 2, periods)]
+        return self._nearest.take(periods, mode="clip")
 
     def design(self, periods: Integers, controls: Floats) -> sparse.csr_array:
         """Return the regressors of some steps."""
         controls = controls[:, : len(self.controls)]
-        if not self.n_periods:
-            return sparse.csr_array(controls)
-        dummies = indicators(self.nearest(periods), self.n_periods)
-        return sparse.csr_array(sparse.hstack([dummies, sparse.csr_array(controls)]))
+        columns = np.broadcast_to(np.arange(self.n_periods, len(self.scale)), controls.shape)
+        if self.n_periods:
+            columns = np.column_stack([self.nearest(periods), columns])
+            controls = np.column_stack([np.ones(len(periods)), controls])
+        entries = controls.ravel(), columns.ravel(), columns.shape[1] * np.arange(len(columns) + 1)
+        return sparse.csr_array(entries, (len(columns), len(self.scale)))
 
     def compile(
         self,

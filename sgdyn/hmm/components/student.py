@@ -144,7 +144,7 @@ class Student(Normal):
     ) -> tuple[Floats, Floats | None]:
         df = self.df(values)
         terms, observed, distance, expected = self._weigh(values, rows)
-        by_distance = self._mahalanobis_scores(terms)
+        by_distance = terms.scores
         by_df = digamma((df + observed) / 2) - digamma(df / 2) - observed / df
         by_df = (by_df + expected * distance / df - np.log1p(distance / df)) / 2
         normal = self._add_logdet_scores(by_distance * expected[..., None], terms)
@@ -169,7 +169,7 @@ class Student(Normal):
         share = (1 / (self.df(values) + distance))[..., None]
         expected = expected[..., None]
         # The derivatives of the row's expected weight
-        slopes = np.concatenate([2 * expected * self._mahalanobis_scores(terms), 1 - expected], -1)
+        slopes = np.concatenate([2 * expected * terms.scores, 1 - expected], -1)
         slopes *= share
         curvature = terms.pull[..., None] * slopes[:, :, None]
         curvature[..., :-1] += expected[..., None] * self._mean_rows(terms)

@@ -134,10 +134,13 @@ def unseen_errors(
 def _invert(matrix: Floats) -> Floats:
     """Invert an information matrix. Where it is flat the variance is huge, not undefined."""
     scale = 1 / np.sqrt(np.maximum(abs(np.diag(matrix)), 1e-6))
-    outer = np.outer(scale, scale)
     for ridge in _RIDGES if np.isfinite(matrix).all() else ():
+        scaled = WholeCovariance(matrix).scaled(scale).matrix
+        scaled[np.diag_indices(len(scale))] += ridge
         with suppress(linalg.LinAlgError):
-            root = linalg.cholesky(matrix * outer + ridge * np.eye(len(scale)), lower=True)
-            lower = linalg.lapack.dpotri(root, lower=True)[0]
-            return (lower + np.tril(lower, -1).T) * outer
+            # LAPACK works in place on the transpose, and fills one triangle of the inverse.
+            root = linalg.cholesky(scaled.T, overwrite_a=True, check_finite=False)
+            half = linalg.lapack.dpotri(root, overwrite_c=True)[0]
+            half[np.diag_indices(len(scale))] /= 2
+            return WholeCovariance(half + half.T).scaled(scale).matrix
     return np.full_like(matrix, np.nan)

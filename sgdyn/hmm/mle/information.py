@@ -26,6 +26,7 @@ _NUMBERS_PER_CHUNK, _MOST_NUMBERS = 2**20, 2**22
 _SHORTEST_PART = 4096  # steps; a shorter one is done before a thread would have started
 # A step with less doubt than this about a group adds less than rounding to that group's rows.
 _NEGLIGIBLE_DOUBT = 1e-16
+_COPYING = 20  # multiplications within a matrix product that take as long as copying one number
 
 
 class _Chunk(NamedTuple):
@@ -44,9 +45,11 @@ class _Chunk(NamedTuple):
     ends: EndTerms | None
 
 
-def _chunk_steps(likelihood: PanelLikelihood, values: Floats) -> int:
+def _chunk_steps(likelihood: PanelLikelihood, values: Floats, curvature: bool) -> int:
     emission = likelihood.emission
-    per_step = len(values) * (emission.k_groups + emission.n_variables * bool(emission.shift))
+    by_group = curvature or emission.shift or likelihood.rule.logits
+    per_value = emission.k_groups + emission.n_variables * bool(emission.shift) if by_group else 2
+    per_step = len(values) * per_value
     # Each chunk also builds the groups' own Hessians, which for many variables needs long chunks.
     steps = max(_NUMBERS_PER_CHUNK // per_step, emission.group_size)
     return max(min(steps, _MOST_NUMBERS // per_step), 16)
@@ -74,7 +77,7 @@ def _chunks(
     is_linear[1:] &= not rule.frozen
     for choice in rule.logits:
         is_linear.ravel()[choice.table] = False
-    for steps in likelihood.chunks(*span, _chunk_steps(likelihood, values)):
+    for steps in likelihood.chunks(*span, _chunk_steps(likelihood, values, curvature)):
         arrivals = likelihood.arrivals(values, membership.filtered, steps)
         rows, before, forecast, backward, _ = arrivals
         backward[panel.is_first[steps]] = 0
@@ -84,8 +87,6 @@ def _chunks(
             values, emission.inputs(values, panel, steps), smoothed if curvature else None
         )
         columns = emission.size + rule.n_coefficients + rows * rule.width
-        expected = np.zeros((len(smoothed), len(values)))
-        np.multiply(scores.swapaxes(0, 1), smoothed[:, :, None], out=emission.by_group(expected))
         extra, logit, ends = None, None, None
         if emission.shift or rule.logits:
             extra = np.zeros((k, len(steps), len(values) - emission.groups_size))
@@ -99,10 +100,9 @@ def _chunks(
             if rule.first or rule.exit:
                 ends = EndTerms(likelihood, values, steps)
                 ends.add_scores(extra)
-            expected[:, emission.groups_size :] = np.einsum("knv,nk->nv", extra, smoothed)
-        each = np.arange(len(smoothed))[:, None]
-        for source in range(k):
-            expected[each, columns[:, source, None] + np.arange(k)] += slopes[:, source] * smoothed
+        expected = hmm_kernels.expected_scores(
+            slopes, smoothed, columns, scores, extra, len(values)
+        )
         yield _Chunk(
             steps,
             backward,
@@ -187,9 +187,9 @@ def _add_group_rows(chunk: _Chunk, partners: Floats, half: Floats) -> None:
         block, own = slice(group * width, (group + 1) * width), partners[group]
         half[block, block] += chunk.curvature[group] / 2
         # A score that is certain covaries with no other. Where groups are far apart most steps'
-        # are. Picking the rest copies them, which pays only if it leaves out a good part.
+        # are. Picking the rest copies them, which must pay for itself.
         live = np.flatnonzero(doubts[:, group] > _NEGLIGIBLE_DOUBT)
-        if len(live) > 0.7 * len(scores):
+        if len(live) * (width + _COPYING) > len(scores) * width:
             half[block] += scores.T @ own
             continue
         half[block, others] += scores.T @ own[:, others]
@@ -209,7 +209,8 @@ def hessian(likelihood: PanelLikelihood, values: Floats) -> Floats:
 
     def half_of_part(span: tuple[int, int]) -> Floats:
         half, memory = np.zeros((len(values), len(values))), np.zeros((k, len(values)))
-        partners = np.empty((k, min(_chunk_steps(likelihood, values), panel.n_steps), len(values)))
+        longest = min(_chunk_steps(likelihood, values, curvature=True), panel.n_steps)
+        partners = np.empty((k, longest, len(values)))
         history = np.empty_like(partners) if likelihood.rule.n_slopes else None
         for chunk in _chunks(likelihood, values, membership, span, curvature=True):
             hmm_kernels.score_covariance(
@@ -235,6 +236,7 @@ def hessian(likelihood: PanelLikelihood, values: Floats) -> Floats:
             if chunk.ends:
                 chunk.ends.add_rows(half, chunk.smoothed, own_partners)
             _add_group_rows(chunk, own_partners, half)
+            del chunk  # before the next is built
         return half
 
     parts = _parts(panel.first_steps, panel.n_steps, len(values))
