@@ -8,66 +8,81 @@ from counts import simulated
 from timing import Stopwatch, save_and_load
 
 import sgdyn
-from sgdyn.counts.families.equation import FAMILIES
 
 PLOTS = ("plot_rootogram", "plot_joint", "plot_residuals")
-KERNELS = ("independent", "laplace", "rank", "gaussian_copula")
+# Every family once, and every kernel at least once
+PAIRINGS = {
+    "poisson": "independent",
+    "negbin": "rank",
+    "negbin1": "gaussian_copula",
+    "double_poisson": "laplace",
+    "double_poisson_stirling": "rank",
+    "com_poisson": "gaussian_copula",
+    "gamma_count": "waiting_time",
+}
 # Each has the arguments of `simulated`, and the model's options.
 SHAPES = {
     **{f"{n:,} rows": ({"rows": n}, {}) for n in (100, 10_000, 100_000, 1_000_000)},
-    **{f"mean {mean:,}": ({"rows": 10_000, "mean": mean}, {}) for mean in (0.01, 3, 500, 100_000)},
-    **{
-        f"60 rows at a mean of {mean}, waiting_time": (
-            {"rows": 60, "mean": mean, "regressors": 2},
-            {"family": "gamma_count", "kernel": "waiting_time"},
-        )
-        for mean in (2, 40)
-    },
+    **{f"mean {mean:,}": ({"rows": 10_000, "mean": mean}, {}) for mean in (0.01, 500, 100_000)},
+    "60 rows at a mean of 40, waiting_time": (
+        {"rows": 60, "mean": 40, "regressors": 2},
+        {"family": "gamma_count", "kernel": "waiting_time"},
+    ),
     "200 dummies": ({"rows": 20_000, "regressors": 2, "dummies": 200}, {}),
     **{
         f"{d} counts, {kernel}": (
             {"rows": 2000, "mean": 1, "regressors": 3, "n_counts": d},
             {"kernel": kernel},
         )
-        for d in (4, 10)
-        for kernel in ("laplace", "gaussian_copula")
+        for d, kernel in ((4, "laplace"), (10, "gaussian_copula"))
     },
     **{
         f"{family}, {kernel}": (
             {"rows": 5000, "regressors": 4},
             {"family": family, "kernel": kernel},
         )
-        for family in FAMILIES
-        for kernel in (*KERNELS, *["waiting_time"] * (family == "gamma_count"))
+        for family, kernel in PAIRINGS.items()
     },
 }
 # Each has the options of `from_formula`, the end of the formula, and the options of the fit.
-OPTIONS = {
-    "weights": ({"weights": "weight"}, "", {}),
-    "two-way clusters": ({}, "", {"cov_type": "cluster", "cov_kwds": {"groups": ["firm", "year"]}}),
-    "inflation": ({"inflation_formula": "x1"}, "", {}),
-    "hurdle": ({"inflation_formula": "x1", "zero_truncated": True}, "", {}),
+# The first ones run at two sizes, which shows their growth.
+GROWING = {
+    "weights and two-way clusters": (
+        {"weights": "weight"},
+        "",
+        {"cov_kwds": {"groups": ["firm", "year"]}},
+    ),
+    "inflation": ({"inflation_formula": "x1 + x2"}, "", {}),
     "dispersion formula": ({"dispersion_formula": "x1 + x2"}, "", {}),
-    "gamma_count's dispersion": ({"dispersion_formula": "x1", "family": "gamma_count"}, "", {}),
     "dependence formula": ({"dependence_formula": "x1 + x2"}, "", {}),
-    "laplace's dependence": ({"dependence_formula": "x1 + x2", "kernel": "laplace"}, "", {}),
-    "shared term": ({}, "", {"shared": "x1"}),
     "absorbed effects": ({}, " | firm + year", {}),
 }
-OPTION_ROWS = (100, 10_000, 100_000)
+OPTIONS = GROWING | {
+    "hurdle": ({"inflation_formula": "x1", "zero_truncated": True}, "", {}),
+    "gamma_count's dispersion": ({"dispersion_formula": "x1", "family": "gamma_count"}, "", {}),
+    "laplace's dependence": ({"dependence_formula": "x1 + x2", "kernel": "laplace"}, "", {}),
+    "shared term and frequencies": ({"freq_weights": "times"}, "", {"shared": "x1"}),
+    "mu, rho and exposure": (
+        {"parameterization": "mu", "kernel": "laplace", "dependence": "rho", "exposure": "time"},
+        "",
+        {"cov_type": "nonrobust"},
+    ),
+}
 SHAPES |= {
     f"{name}, {rows:,} rows": ({"rows": rows, "regressors": 4}, *option)
     for name, option in OPTIONS.items()
-    for rows in OPTION_ROWS
+    for rows in ((10_000, 100_000) if name in GROWING else (10_000,))
 }
 GROWTH = [("10,000 rows", "100,000 rows"), ("100,000 rows", "1,000,000 rows")]
-GROWTH += [(f"{name}, 10,000 rows", f"{name}, 100,000 rows") for name in OPTIONS]
+GROWTH += [(f"{name}, 10,000 rows", f"{name}, 100,000 rows") for name in GROWING]
 
 
 def prepare(shape, rng):
     """Return what builds and fits the model, and the bytes of its input."""
     sizes, options, ending, fit_options = (*SHAPES[shape], "", {})[:4]
     counts, exog = simulated(rng, **sizes)
+    if "inflation_formula" in options:
+        counts *= rng.logistic(size=counts.shape) > 0.4 * exog[:, [1]] - 1
     frames = [
         pd.DataFrame(block, columns=[f"{letter}{k + 1}" for k in range(block.shape[1])])
         for letter, block in (("y", counts), ("x", exog[:, 1:]))
@@ -75,6 +90,7 @@ def prepare(shape, rng):
     formula = " ~ ".join(" + ".join(frame) for frame in frames) + ending
     firm, year = np.divmod(np.arange(len(counts)), 10)
     data = pd.concat(frames, axis=1).assign(firm=firm, year=year, weight=rng.random(len(counts)))
+    data = data.assign(times=rng.integers(1, 4, len(data)), time=rng.uniform(0.8, 1.2, len(data)))
     build = partial(sgdyn.SarmanovCount.from_formula, formula, data, **options)
     # The options are given by formula. The constructor is timed on the other shapes.
     quickest = (
@@ -111,6 +127,10 @@ def quick_calls(result):
         "get_prediction": lambda: result.get_prediction().summary_frame(),
         "get_prediction event": lambda: result.get_prediction(average=True, **above),
         "get_margeff event": lambda: result.get_margeff(**above),
+        "get_margeff given an event": lambda: result.get_margeff("mean", given="y1 > 0"),
+        "get_distribution": lambda: result.get_distribution()["y1"].ppf(0.9),
+        "resid_pearson": lambda: result.resid_pearson,
+        "t_test": lambda: (result.t_test("y1_x1 = y2_x2"), result.wald_test("y1_x1, y2_x2")),
         "simulate": result.simulate,
         "resid_quantile": result.resid_quantile,
         "wald_test_terms": lambda: (result.wald_test_terms(), result.llr_pvalue),
@@ -118,6 +138,8 @@ def quick_calls(result):
     if model.family[0] != "poisson":
         calls["test_dispersion"] = result.test_dispersion
     if model.kernel != "independent":
+        calls["test_independence"] = result.test_independence
+        calls["predict correlation"] = lambda: result.predict(which="correlation")
         calls["get_margeff correlation"] = lambda: result.get_margeff(which="correlation")
     return calls
 
@@ -135,12 +157,14 @@ def time_calls(builders, rng):
     cell = tuple(np.median(counts, axis=0).round())
     joint = partial(result.predict, which="joint", y_values=cell)
     watch.time("predict joint", joint, waits=result._record.pairwise)
+    watch.time("loglikeobs", result.loglikeobs, waits=result._record.pairwise)
+    if counts.shape[1] == 2:
+        watch.time("predict total", partial(result.predict, which="total", y_values=range(3)))
     save_and_load(watch, "", result)
     plots = {name: getattr(result, name) for name in PLOTS}
     if model.kernel != "independent":
         plots["plot_correlation"] = partial(result.plot_correlation, "x1")
-        # The profile is not of the likelihood that an absorbed fit maximises.
-        plots |= {} if result.fixed_effects else {"plot_dependence": result.plot_dependence}
+        plots["plot_dependence"] = result.plot_dependence
     for name, plot in plots.items():
         watch.time_plot(name, plot)
     nrep = 4 if len(counts) > 20_000 else 20
@@ -150,4 +174,5 @@ def time_calls(builders, rng):
     )
     boot = watch.time(f"bootstrap, {nrep} draws", resample, True)
     watch.time("bootstrap summary", lambda: str(boot.summary()))
+    watch.time("bootstrap get_margeff", boot.get_margeff)
     return watch
