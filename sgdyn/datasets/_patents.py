@@ -7,7 +7,7 @@ _FIRMS, _YEARS = 400, np.arange(2011, 2019)
 _INDUSTRIES = ["chemicals", "electronics", "food", "machinery", "software"]
 # Each count's log mean in an average firm, and its elasticity to research
 _COUNTS = {"patents": (0.2, 0.4), "trademarks": (0.3, 0.1)}
-_SHOCK_VARIANCE = 0.3
+_SHOCK_VARIANCE = 0.3  # each count's alpha: enough that a Poisson model is clearly wrong
 
 
 def simulated_patents(seed: int = 0) -> pd.DataFrame:
