@@ -32,9 +32,8 @@ RowTerms = tuple[Floats, Floats, Floats]
 
 # Chunks depend on the model alone, so that no sum depends on the number of threads.
 _MOST_CHUNK_ROWS, _CHUNK_CELLS = 32768, 2**20  # the cells keep a chunk's arrays near 8 MB
-_LEAST_CHUNK_ROWS = (
-    8192  # with fewer, threads spend more time waiting for each other than they save
-)
+# With fewer rows each, threads spend more time waiting for each other than they save.
+_LEAST_CHUNK_ROWS = 8192
 _WATCHED_ROWS = 48  # rows whose constraints Newton's method hears of at a time; few ever bind
 
 
