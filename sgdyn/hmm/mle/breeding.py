@@ -25,13 +25,19 @@ _NEAR, _RUNS_PER_NEAR, _LEAST_PATIENCE, _MOST_PATIENCE = 30, 12, 16, 1200
 # Runs collapse where values tie, and the best maxima then lie close to those degenerate points.
 # Only resplits reached those on real panels, so collapses add patience and turn runs into resplits.
 _RUNS_PER_COLLAPSE, _RESPLITS_PER_COLLAPSE, _MOST_RESPLITS = 2, 2.5, 0.6
+# Where most runs collapse, a group that survives is rare, and the model with one group fewer has
+# some that no start finds here. This share of the runs then draws on its maxima.
+_SMALLER_SHARE = 0.3
 # A run of more iterations counts as several. It crawls where a spare group has only noise to fit.
 _USUAL_ITERATIONS = 35
+_COLLAPSE_WEIGHT = (
+    0.4  # A run that collapses counts as less, for it ends in that share of the time.
+)
 # At most so many of a cheaper problem's parents, if within this of its best, are taken over.
 _RIVALS, _RIVAL_GAP = 8, 50
 # In panels this small one firm or row can make another maximum, and a run costs next to nothing.
 # On real ones a nudge found a better maximum about once in 100, or in 400 under time effects.
-_FEW_FIRMS, _FEW_ROWS, _NUDGES, _NUDGES_WITH_EFFECTS = 20, 1000, 250, 1200
+_FEW_FIRMS, _FEW_ROWS, _NUDGES, _NUDGES_WITH_EFFECTS = 20, 1000, 250, 1800
 
 
 class Breeder:
@@ -42,7 +48,8 @@ class Breeder:
     ) -> None:
         self.likelihood, self.rng = likelihood, rng
         self.starts, self.population, self.runs = Starts(likelihood), Population(), 0
-        self.collapses = self._scouted = 0
+        self.collapses = self.survivors = self._scouted = 0
+        self.with_fewer_groups = Population()  # that model's maxima, where runs mostly collapse
         self._crew = Crew(self.starts, helpers)
         self._retries: list[Attempt] = []
         self._idle = 0.0  # the runs since the best maximum was found
@@ -90,8 +97,10 @@ class Breeder:
             return
 
         def draw() -> Attempt:
-            member, _ = population.choose(self.rng)
-            return Attempt(self.starts.nudge(member.parent, self.rng), member.mode.to_beat)
+            member, mate = population.choose(self.rng)
+            start = self.starts.nudge(member.parent, mate.parent, self.rng)
+            # The goal is low, since the best of these runs first creep along below their parent.
+            return Attempt(start, population.entry_loglike)
 
         best, count = None, _NUDGES_WITH_EFFECTS if self.likelihood.emission.shift else _NUDGES
         while best != (best := population.modes[0]):
@@ -107,6 +116,8 @@ class Breeder:
 
     def _draw(self) -> Attempt:
         population, rng = self.population, self.rng
+        if self.with_fewer_groups.members and rng.random() < _SMALLER_SHARE:
+            return Attempt(self._draw_from_smaller(), population.entry_loglike)
         if not population.members or rng.random() < _FRESH_SHARE:
             return Attempt(self.starts.fresh(rng), population.entry_loglike)
         member, mate = population.choose(rng)
@@ -115,6 +126,13 @@ class Breeder:
         if rng.random() < _SHAKE_SHARE:
             return Attempt(self.starts.shake(member.parent, rng), member.mode.to_beat - _NEAR_MISS)
         return Attempt(self.starts.vary(member.parent, mate.parent, rng), population.entry_loglike)
+
+    def _draw_from_smaller(self) -> Start:
+        """Split a group of a maximum with one group fewer, or pool its groups with a parent's."""
+        smaller, rng = self.with_fewer_groups.choose(self.rng)[0].parent, self.rng
+        if self.population.members and rng.random() < 0.5:
+            return self.starts.pool(self.population.choose(rng)[0].parent, smaller, rng)
+        return self.starts.with_split(smaller, int(rng.integers(len(smaller.fits))), rng)
 
     def _make(self, attempts: Iterable[Attempt]) -> None:
         """Make some runs, each drawn only when its round begins."""
@@ -135,7 +153,9 @@ class Breeder:
             for outcome in outcomes:
                 self._take_in(outcome)
             iterations = sum(outcome.iterations for outcome in outcomes)
-            self._idle += max(len(outcomes), iterations / _USUAL_ITERATIONS)
+            collapses = sum(outcome.loglike == -np.inf for outcome in outcomes)
+            runs = len(outcomes) - (1 - _COLLAPSE_WEIGHT) * collapses
+            self._idle += max(runs, iterations / _USUAL_ITERATIONS)
             if self.population.modes[:1] != best:
                 self._idle = 0
             current = following or submit(0)
@@ -144,6 +164,7 @@ class Breeder:
         likelihood, attempt, loglike = self.likelihood, outcome.attempt, float(outcome.loglike)
         self.runs += not attempt.is_retry
         self.collapses += loglike == -np.inf
+        self.survivors += loglike > -np.inf and not attempt.is_retry
         if not loglike > attempt.goal and not outcome.stopped_short:
             return
         sizes = likelihood.emission.sizes(outcome.totals)

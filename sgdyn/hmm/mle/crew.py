@@ -45,7 +45,12 @@ class Outcome(NamedTuple):
     totals: Floats
     groups: np.ndarray
     fits: Floats
-    stopped_short: bool
+    met_known: bool  # stays as `Round` was given it if the run could not start
+
+    @property
+    def stopped_short(self) -> bool:
+        """Whether the run ended as it neared a known maximum."""
+        return bool(self.met_known and self.loglike > -np.inf)
 
     @property
     def parent(self) -> Parent:

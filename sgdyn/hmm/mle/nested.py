@@ -17,8 +17,14 @@ def nested_models(likelihood: PanelLikelihood) -> Iterator[PanelLikelihood]:
     for restricted in rule.restrictions():
         yield replace(likelihood, rule=restricted)
     if k > 2:
-        fewer = emission.with_groups(k - 1)
-        yield replace(likelihood, emission=fewer, rule=rule.with_groups(k - 1))
+        yield one_group_fewer(likelihood)
+
+
+def one_group_fewer(likelihood: PanelLikelihood) -> PanelLikelihood:
+    """Return the same model with one group fewer."""
+    k = likelihood.k_groups - 1
+    emission, rule = likelihood.emission.with_groups(k), likelihood.rule.with_groups(k)
+    return replace(likelihood, emission=emission, rule=rule)
 
 
 def starts_from(

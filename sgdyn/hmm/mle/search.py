@@ -21,7 +21,7 @@ from sgdyn.hmm.components.emission import DEFAULT_STARTS
 from sgdyn.hmm.components.likelihood import PanelLikelihood
 from sgdyn.hmm.mle import crew, em
 from sgdyn.hmm.mle.breeding import Breeder
-from sgdyn.hmm.mle.nested import nested_models, starts_from
+from sgdyn.hmm.mle.nested import nested_models, one_group_fewer, starts_from
 from sgdyn.hmm.mle.population import Member, Mode, describe, merge
 from sgdyn.hmm.mle.starts import Start
 
@@ -34,6 +34,9 @@ _MOST_SAMPLES = 5  # bounds the time, should each sample bring a small gain
 _NESTED_GAP = 5
 # With so few distinct maxima and collapses, each was met often, and nested models are skipped.
 _FEW_ENDINGS = 3
+# If a smaller share of fresh starts escapes collapse, the model with one group fewer is searched
+# too. On real panels it was over 3/4, unless a variable was coarsely rounded or firms were few.
+_FEW_SURVIVORS = 0.5
 # A rough run may stop this far below its maximum, so up to four that close are all converged.
 _CLOSE, _MOST_POLISHED = 1.0, 4
 # On folds of real panels, this many starts beside the whole panel's maxima did as well as a search
@@ -121,6 +124,11 @@ class _Plan:
     seed: np.random.Generator
     helpers: crew.Helpers
 
+    @property
+    def first_rng(self) -> np.random.Generator:
+        """With this, a nested model gets the very search that a fit of it makes."""
+        return copy.deepcopy(self.seed)
+
     def explore(
         self, likelihood: PanelLikelihood, n_starts: int, rng: np.random.Generator
     ) -> Breeder:
@@ -145,6 +153,11 @@ class _Plan:
                 return breeder
         else:
             breeder.climb_fresh((n_starts + 1) // 2)
+            if breeder.survivors < _FEW_SURVIVORS * breeder.runs and likelihood.k_groups > 2:
+                smaller = self.explore(one_group_fewer(likelihood), n_starts, self.first_rng)
+                breeder.with_fewer_groups = smaller.population
+                if not (smaller.population.modes or breeder.population.modes):
+                    return breeder  # More groups only collapse sooner.
         breeder.evolve(_effort(likelihood, n_starts))
         if len(breeder.population.modes) > _FEW_ENDINGS:
             breeder.nudge(_effort(likelihood, n_starts))
@@ -186,11 +199,10 @@ class _Plan:
         probe.climb([start], best.mode.loglike - _NESTED_GAP)
         if not probe.population.modes:
             return
-        # With the first seed, this is the very search that a fit of the nested model makes. One
-        # that would run in Python is cut short, or several of them would take minutes.
+        # A search with a slow M-step is cut short, or those of the nested models would dominate.
         stand_in = nested.emission.stand_in()
         size = n_starts // 4 if stand_in and not stand_in[1] else n_starts
-        rival = self.explore(nested, size, copy.deepcopy(self.seed))
+        rival = self.explore(nested, size, self.first_rng)
         for member in (*rival.population.members[:1], *probe.population.members):
             breeder.climb(starts_from(nested, member.parent, breeder.starts, rng))
         if breeder.population.members[0] is not best:

@@ -25,7 +25,7 @@ _SPELL = 4
 # The spread of the log of the random factor on a group's worth, so that close calls go both ways
 _DOUBT = 0.6
 # Among few firms, time effects are fitted to the old groups and would pull a firm straight back.
-_STEPS_WITH_EFFECTS = 8
+_MOST_STEPS_WITH_EFFECTS = 8
 
 
 class Start(NamedTuple):
@@ -69,7 +69,7 @@ class Starts:
         steps = np.flatnonzero(panel.observed)
         self.steps, self.cells = steps.astype(np.int32), panel.cell_of_step[steps]
         stretch = max(panel.n_steps // (10 * k), 1)
-        firms = panel.firm_of_step[steps]
+        self.firms = firms = panel.firm_of_step[steps]
         pieces = firms * 10 * (k + 1) + (steps - panel.first_steps[firms]) // stretch
         self.units = np.cumsum(np.diff(pieces, prepend=pieces[0]) != 0)
         self.n_units = self.units[-1] + 1
@@ -163,24 +163,52 @@ class Starts:
             groups[chosen] = rng.integers(self.k_groups, size=self.n_units)[self.units[chosen]]
         return self._regrouped(parent, groups)
 
-    def nudge(self, parent: Parent, rng: np.random.Generator) -> Start:
+    def nudge(self, parent: Parent, other: Parent, rng: np.random.Generator) -> Start:
         """Draw a start that changes one firm or one row, which matters where there are few."""
-        if self.likelihood.emission.least_rows < 1 and rng.random() < 0.5:
+        emission = self.likelihood.emission
+        if emission.least_rows < 1 and rng.random() < 0.5:
             return self._lone_row(parent, rng)
-        groups, firms = parent.groups.copy(), self.likelihood.panel.firm_of_step[self.steps]
-        offers = []
-        # Of a few firms' early or late rows, move those that lose least in another group.
-        for row in rng.integers(len(groups), size=rng.integers(1, 6)):
-            first, end = firms.searchsorted([firms[row], firms[row] + 1])
-            rows = slice(first, row + 1) if rng.random() < 0.5 else slice(row, end)
-            fits = parent.fits[:, self.spells[rows]].mean(axis=1)
-            losses = fits[groups[row]] - fits
-            losses[groups[row]] = np.inf
+        if not emission.shift:
+            return self._regrouped(parent, self._move_stretch(parent, rng))
+        match rng.integers(3):
+            case 0:
+                start = self._regrouped(parent, self._move_stretch(parent, rng))
+            case 1:
+                start = self._regrouped(parent, self._take_over(parent, rng))
+            case _:  # As in any search, but for the steps that let the effects follow
+                start = self.vary(parent, other, rng)
+        return start._replace(steps=int(rng.integers(2, _MOST_STEPS_WITH_EFFECTS + 1)))
+
+    def _stretch(self, rng: np.random.Generator) -> slice:
+        """Draw some early, late or middle rows of one firm."""
+        row = int(rng.integers(len(self.firms)))
+        first, end = self.firms.searchsorted([self.firms[row], self.firms[row] + 1])
+        other = (first, end - 1, rng.integers(first, end))[rng.integers(3)]
+        return slice(min(row, other), max(row, other) + 1)
+
+    def _move_stretch(self, parent: Parent, rng: np.random.Generator) -> Integers:
+        """Of a few stretches, move the one that loses least in another group."""
+        groups, offers = parent.groups.copy(), []
+        for rows in [self._stretch(rng) for _ in range(rng.integers(1, 6))]:
+            fits, own = parent.fits[:, self.spells[rows]].mean(axis=1), rng.choice(groups[rows])
+            losses = fits[own] - fits
+            losses[own] = np.inf
             offers.append((losses.min(), losses.argmin(), rows))
         _, target, rows = min(offers, key=lambda offer: offer[0])
         groups[rows] = target
-        steps = _STEPS_WITH_EFFECTS if self.likelihood.emission.shift else 1
-        return self._regrouped(parent, groups)._replace(steps=steps)
+        return groups
+
+    def _take_over(self, parent: Parent, rng: np.random.Generator) -> Integers:
+        """Give a stretch the place of a group's rows in its periods.
+
+        Time effects follow a tight group's rows, so no other firm can join it while they are there.
+        """
+        groups, rows, target = parent.groups.copy(), self._stretch(rng), rng.integers(self.k_groups)
+        periods = self.likelihood.panel.period_of_step[self.steps]
+        during = (periods >= periods[rows][0]) & (periods <= periods[rows][-1])
+        groups[during & (groups == target)] = -1
+        groups[rows] = target
+        return groups
 
     def _lone_row(self, parent: Parent, rng: np.random.Generator) -> Start:
         """Dissolve a group, and give it to one of the rows that lie furthest from their own."""
@@ -253,6 +281,11 @@ class Starts:
         groups = np.where(parent.groups == freed, -1, parent.groups)
         self._split(groups, partner, freed, rng)
         return self._regrouped(parent, groups)
+
+    def pool(self, parent: Parent, other: Parent, rng: np.random.Generator) -> Start:
+        """Draw a start from the most needed groups of two maxima. The other may have fewer."""
+        fits = np.concatenate([parent.fits, other.fits])
+        return self._regrouped(parent, self._winners(fits, _worthiest(fits, self.k_groups, rng)))
 
     def _cross(self, parent: Parent, other: Parent, rng: np.random.Generator) -> Integers:
         """Choose among the groups of two maxima, and give each spell to the one that fits best."""
