@@ -20,10 +20,18 @@ _PATIENCE = 2.0  # seconds before a bar appears unasked, so that quick calls pri
 
 
 def n_workers(n_jobs: int) -> int:
-    """Return how many workers `n_jobs` stands for."""
+    """Return how many of this machine's threads `n_jobs` stands for."""
     import joblib  # it takes longer to import than a small fit takes, and such a fit needs none
 
-    return int(joblib.effective_n_jobs(n_jobs))
+    return int(joblib.effective_n_jobs(max(_n_cores() + 1 + n_jobs, 1) if n_jobs < 0 else n_jobs))
+
+
+@cache
+def _n_cores() -> int:
+    """Count the cores once: joblib reads the system's limits, which is as slow as a short pass."""
+    import joblib
+
+    return int(joblib.cpu_count())
 
 
 def run_tasks(

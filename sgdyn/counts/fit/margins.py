@@ -187,7 +187,7 @@ def _with_dispersion(likelihood: CountLikelihood, coefficients: Floats) -> Float
 def is_plausible(point: Point, likelihood: CountLikelihood) -> bool:
     """Tell whether a start is near enough to the data for Newton's method to come back from it."""
     sample = likelihood.sample
-    size = (1 + sample.counts).sum(axis=0) @ sample.weights
+    size = (sample.counts @ sample.weights + sample.weights.sum()).sum()
     return point.is_finite and point.loglike > -_WILD_LOSS * size
 
 

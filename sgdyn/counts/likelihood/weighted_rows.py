@@ -56,7 +56,8 @@ class WeightedRows:
     @property
     def effective_size(self) -> float:
         """Kish's number of unweighted observations that would be as informative."""
-        return float(self.weights.sum() * (self.weights.sum() / self.squared_weights.sum()))
+        total = float(self.weights.sum())
+        return total if self.sampling is None else total * (total / self.squared_weights.sum())
 
     def take(self, rows: slice | Integers, weights: Floats | None = None) -> Self:
         """Return some of the rows, as views if `rows` is a slice."""
