@@ -125,12 +125,12 @@ def predict_with_errors(
     found = []
     for slopes in by_column:
         given = [net_design(spec, rows, block) for block, _ in slopes], slopes, moves
-        own, shift = _row_by_row(*given) if shares is None else _averaged(*given, shares)
+        spread, shift = _row_by_row(*given) if shares is None else _averaged(*given, shares)
         if spec.layout.absorbed:
             each = [None] if shares is None else shares
             added = [sum(effect_variance(spec, rows, *part, w) for part in slopes) for w in each]
-            own = np.sqrt(own**2 + np.vstack(added))
-        found.append((own, shift))
+            spread = np.sqrt(spread**2 + np.vstack(added))
+        found.append((spread, shift))
     predicted = predicted if shares is None else shares @ predicted
     errors, shifts = (
         np.broadcast_to(np.hstack(x), predicted.shape) for x in zip(*found, strict=True)

@@ -290,9 +290,9 @@ class Refitter:
         if not self._likelihood.is_stacked:
             found = Newton(guarded, self._limits, self._constrain).maximize(point, _MOST_ITERATIONS)
             return found.x, found.point.gradient, not found.converged
-        apart, own = guarded.independent(), guarded.parameters.margins
-        newton = Newton(apart, self._limits[:, own])
-        margins = newton.maximize(apart.evaluate(self._x[own]), _MOST_ITERATIONS)
+        apart, of_counts = guarded.independent(), guarded.parameters.margins
+        newton = Newton(apart, self._limits[:, of_counts])
+        margins = newton.maximize(apart.evaluate(self._x[of_counts]), _MOST_ITERATIONS)
         pairs = guarded.parameters.dependence
         x = np.append(margins.x, self._x[pairs])
         frozen = freeze_margins(guarded, x)

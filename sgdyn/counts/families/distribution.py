@@ -12,11 +12,11 @@ from sgdyn.counts.numerics.interpolation import interpolate
 from sgdyn.counts.numerics.jets import Jet
 from sgdyn.counts.numerics.surfaces import in_most_rows
 
-Table = tuple[Floats, Floats]  # counts and their masses, each of shape (rows, cells)
+MassTable = tuple[Floats, Floats]  # counts and their masses, each of shape (rows, cells)
 
 # The few numbers in which the rows differ, shape (numbers, rows), and a function that gives the
 # same law at any other such numbers. The first rises with the count.
-Coordinates = tuple[Floats, Callable[[Floats], "Distribution"]]
+Placement = tuple[Floats, Callable[[Floats], "Distribution"]]
 
 LOG_NEGLIGIBLE = -32.0  # a table leaves out tails of about 1e-14
 _WHOLE_CELLS = 1024  # a table that spans more counts groups them, to bound its size
@@ -67,7 +67,7 @@ class Distribution(ABC):
         """Return the exact variance."""
 
     @abstractmethod
-    def coordinates(self) -> Coordinates:
+    def coordinates(self) -> Placement:
         """Return what tells the rows apart: often the family's index alone."""
 
     def each_row(self, function: "Callable[[Distribution], Floats]", n_jobs: int) -> Floats:
@@ -106,7 +106,7 @@ class Distribution(ABC):
         """Return the law with each row repeated, to go with a raveled (rows, times) array."""
         return self.take(np.repeat(np.arange(len(self)), times))
 
-    def table(self) -> Table:
+    def table(self) -> MassTable:
         """Return increasing counts that span the law, and their masses, each (rows, cells).
 
         Over a wide span one count stands for its neighbours, which costs sums about 1e-5.
@@ -146,7 +146,7 @@ class Distribution(ABC):
         return ends[0], ends[1]
 
 
-def standard_scores(table: Table) -> Floats:
+def standard_scores(table: MassTable) -> Floats:
     """Return a table's counts less their mean, over their standard deviation."""
     counts, mass = table
     centred = counts - (counts * mass).sum(axis=1, keepdims=True)

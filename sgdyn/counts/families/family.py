@@ -6,7 +6,7 @@ import numpy as np
 
 from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._native import count_kernels
-from sgdyn.counts.families.distribution import Coordinates, Distribution
+from sgdyn.counts.families.distribution import Distribution, Placement
 from sgdyn.counts.numerics.jets import Jet
 
 NOT_OVERDISPERSED = (
@@ -72,7 +72,7 @@ class Family(Distribution):
         derivatives = derivatives and bool(self.width)
         return type(self)(self.index[rows], self.dispersion[rows], derivatives=derivatives)
 
-    def coordinates(self) -> Coordinates:
+    def coordinates(self) -> Placement:
         if not np.ptp(self.dispersion):
             shared = self.dispersion[0]
             return self.index[None], lambda at: type(self)(at[0], shared, derivatives=False)

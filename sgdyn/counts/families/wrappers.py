@@ -9,7 +9,7 @@ from scipy.special import expit
 
 from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._native import count_kernels
-from sgdyn.counts.families.distribution import LOG_NEGLIGIBLE, Coordinates, Distribution
+from sgdyn.counts.families.distribution import LOG_NEGLIGIBLE, Distribution, Placement
 from sgdyn.counts.numerics.jets import Jet
 
 # Log odds of an extra zero at which there is exactly none. Even a chance of 1e-13 would change a
@@ -48,7 +48,7 @@ class Linked(Modified):
             return self.base.take(rows)
         return Linked(self.base.take(rows, True), [jet.take(rows) for jet in self.inner])
 
-    def coordinates(self) -> Coordinates:
+    def coordinates(self) -> Placement:
         return self.base.coordinates()
 
     def logpmf(self, counts: Floats) -> Jet:
@@ -92,7 +92,7 @@ class Truncated(Modified):
         zero, rest = (jet if base.width else Jet(jet.data[:1], 0) for jet in self._zero_and_rest)
         return type(self)(base, (zero.take(rows), rest.take(rows)))
 
-    def coordinates(self) -> Coordinates:
+    def coordinates(self) -> Placement:
         points, law_at = self.base.coordinates()
         return points, lambda at: Truncated(law_at(at))
 
@@ -151,7 +151,7 @@ class Inflated(Modified):
     def take(self, rows: slice | Integers, derivatives: bool = False) -> Self:
         return type(self)(self.base.take(rows, derivatives), self._log_odds[rows])
 
-    def coordinates(self) -> Coordinates:
+    def coordinates(self) -> Placement:
         (points, law_at), log_odds = self.base.coordinates(), self._log_odds
         if (log_odds == log_odds[0]).all():
             return points, lambda at: Inflated(law_at(at), np.full(at.shape[1], log_odds[0]))

@@ -8,7 +8,7 @@ from numpy.polynomial.polynomial import polyval
 from scipy.special import ndtr, ndtri
 
 from sgdyn._base.types import Floats
-from sgdyn.counts.families.distribution import Distribution, Table, standard_scores
+from sgdyn.counts.families.distribution import Distribution, MassTable, standard_scores
 from sgdyn.counts.joint.bracket import count_pairs
 from sgdyn.counts.numerics.batches import in_batches
 from sgdyn.counts.numerics.rectangles import rectangle
@@ -107,7 +107,7 @@ def conditional_powers(
     return in_batches(on_rows, len(low), batch_rows, n_jobs)
 
 
-def correlation_bounds(first: Table, second: Table) -> Floats:
+def correlation_bounds(first: MassTable, second: MassTable) -> Floats:
     """Return the least and the greatest correlation that two margins allow, shape (2, rows)."""
     (x, p), (y, q) = ((standard_scores(table), table[1]) for table in (first, second))
     return np.array([_ordered_product(x, p, y[:, ::step], q[:, ::step]) for step in (-1, 1)])
@@ -154,14 +154,14 @@ def _density(scores: Floats) -> Floats:
     return np.exp(-0.5 * scores**2) / np.sqrt(2 * np.pi)
 
 
-def _thresholds(table: Table) -> Floats:
+def _thresholds(table: MassTable) -> Floats:
     """Return the normal scores at which the count steps from one cell to the next."""
     mass = table[1]
     below, above = mass.cumsum(axis=1)[:, :-1], mass[:, ::-1].cumsum(axis=1)[:, -2::-1]
     return np.copysign(ndtri(np.maximum(np.minimum(below, above), 1e-300)), below - above)
 
 
-def _sum_orthants(first: Table, second: Table, rho: Floats) -> Floats:
+def _sum_orthants(first: MassTable, second: MassTable, rho: Floats) -> Floats:
     """Return the correlation by Hoeffding's identity: E[x y] sums P(X > i, Y > j) over cells."""
     rows, columns = _thresholds(first), _thresholds(second)
     x, y = standard_scores(first), standard_scores(second)

@@ -123,8 +123,8 @@ class _Summation:
 
         weights, parts = range_weights(terms, first, last, panel), []
         for at, inside, found in asked:
-            own, weights = weights[: len(at)] * inside, weights[len(at) :]
-            parts.append(found._replace(weights=found.weights * own[found.points]).of(at))
+            of_points, weights = weights[: len(at)] * inside, weights[len(at) :]
+            parts.append(found._replace(weights=found.weights * of_points[found.points]).of(at))
         return _Boxes.joined(parts)
 
     def _box(self, size: int, known: Known) -> Floats:

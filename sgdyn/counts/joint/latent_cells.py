@@ -52,9 +52,9 @@ def latent_range(below: Jet, inside: Jet, above: Jet) -> LatentCell:
 
 
 def _ends(mass: Jet, beyond: Jet, upper: Flags, is_lowest: Flags) -> tuple[Jet, Jet]:
-    own, tail = np.ascontiguousarray(mass.data), np.ascontiguousarray(beyond.data)
+    cell, tail = np.ascontiguousarray(mass.data), np.ascontiguousarray(beyond.data)
     sides, firsts = upper.view(np.uint8), is_lowest.view(np.uint8)
-    low, high = tail_kernels.latent_end_jets(own, tail, sides, firsts)
+    low, high = tail_kernels.latent_end_jets(cell, tail, sides, firsts)
     return Jet(low, mass.width), Jet(high, mass.width)
 
 

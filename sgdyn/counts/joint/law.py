@@ -47,8 +47,8 @@ class JointLaw:
     @property
     def width(self) -> int:
         """The number of the margins' predictors and of the pairs, or 0 without derivatives."""
-        own = sum(margin.distribution.width for margin in self.margins)
-        return own and own + len(self.omega)
+        of_margins = sum(margin.distribution.width for margin in self.margins)
+        return of_margins + len(self.omega) if of_margins else 0
 
     def without_derivatives(self) -> Self:
         """Return the same law, for values alone."""

@@ -17,7 +17,8 @@ Function = Callable[[Floats], Floats]
 _FIRST_NODES = 8  # along each axis; enough to see how fast the coefficients fall
 _SPARE_NODES = 2  # beyond those that this rate of fall calls for
 _MOST_GROWTH = 2.5  # of an axis in one round, since a rate from few coefficients may mislead
-_CELLS_IN_CACHE = 2**16  # of partial sums, which bounds the points that are evaluated together
+# Points are evaluated together while their partial sums fit the cache, or Python's overhead tells.
+_CELLS_IN_CACHE, _LEAST_POINTS = 2**17, 512
 # A grid has hundreds of nodes, and pays if it serves a few times as many rows.
 LEAST_ROWS, ROWS_PER_NODE = 1000, 3
 _OUTLYING = 0.005  # the share of rows that `in_most_rows` leaves off each side of its grid
@@ -99,15 +100,15 @@ class Surface:
         order, values = np.argsort(self.sizes), np.empty((len(self.coefficients), points.shape[1]))
         coefficients = self.coefficients.transpose(0, *(order + 1)).copy()
         flat = coefficients.reshape(-1, coefficients.shape[-1])
-        step = max(_CELLS_IN_CACHE // len(flat), 256)
+        step = max(_CELLS_IN_CACHE // len(flat), _LEAST_POINTS)
         for start in range(0, points.shape[1], step):
             part = slice(start, start + step)
-            *others, last = (
-                chebyshev.chebvander(scaled[axis, part], self.sizes[axis] - 1).T for axis in order
+            bases = chebyshev.chebvander(scaled[order, part], self.sizes.max() - 1).transpose(
+                0, 2, 1
             )
-            sums = (flat @ last).reshape(*coefficients.shape[:-1], -1)
-            for basis in others[::-1]:
-                sums = np.einsum("...kn,kn->...n", sums, basis)
+            sums = (flat @ bases[-1]).reshape(*coefficients.shape[:-1], -1)
+            for basis in bases[-2::-1]:
+                sums = np.einsum("...kn,kn->...n", sums, basis[: sums.shape[-2]])
             values[:, part] = sums
         return values
 

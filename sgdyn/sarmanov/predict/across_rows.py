@@ -11,6 +11,7 @@ import pandas as pd
 
 from sgdyn._base.types import Floats, Integers
 from sgdyn.counts.families.equation import log_shift
+from sgdyn.counts.numerics.batches import in_batches
 from sgdyn.counts.numerics.jets import Jet
 from sgdyn.counts.numerics.surfaces import ROWS_PER_NODE, Surface
 from sgdyn.sarmanov.data.count_rows import Rows
@@ -22,6 +23,7 @@ _TOLERANCE = 1e-10  # about that of the sums and rectangles themselves
 _SLOPE_SHARE, _BEND_SHARE = 1e-8, 1e-5
 _MOST_NODES = 50_000  # a larger grid takes longer to evaluate in a row than the row itself
 _MARGIN = 0.03  # of a box's width, which leaves room for nudges
+_BATCH_ROWS = 2**14  # one thread's task
 _FIRST_ROWS = 5000  # unless a fifth of these repeat another, equal rows are not looked for
 
 
@@ -39,13 +41,13 @@ class AcrossRows:
 
     def __call__(
         self, exact: Callable[[Rows, Nudges], Floats], params: Floats, rows: Rows, nudges: Nudges
-    ) -> Floats | None:
-        """Return `exact(rows, nudges)`, shape (values, rows), or None if no grid serves."""
+    ) -> Floats:
+        """Return `exact(rows, nudges)`, shape (values, rows), from a grid if one serves."""
         if (linear := self._linear(params, rows)) is None:
-            return None
+            return exact(rows, nudges)
         points = {k: values + nudges.get(k, 0) for k, values in linear.items()}
         varying = [k for k, values in points.items() if np.ptp(values)]
-        first = rows.take(slice(1))
+        first, n_jobs = rows.take(slice(1)), self._spec.n_jobs
 
         def at_points(grid: Floats) -> Floats:
             wanted = {k: values[:1] for k, values in points.items()}
@@ -60,8 +62,10 @@ class AcrossRows:
         at, copies = _distinct(at)
         self._asked += at.shape[1]
         if surface := self._covering(key, lambda grid: self._smoothed(at_points(grid)), at):
-            return self._read(surface, at)[:, copies]
-        return None if isinstance(copies, slice) else at_points(at)[:, copies]
+            return in_batches(
+                lambda part: self._read(surface, at[:, part]), at.shape[1], _BATCH_ROWS, n_jobs
+            )[:, copies]
+        return exact(rows, nudges) if isinstance(copies, slice) else at_points(at)[:, copies]
 
     def _smoothed(self, values: Floats) -> Floats:
         """Return what is interpolated in place of the values."""

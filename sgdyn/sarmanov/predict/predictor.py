@@ -1,7 +1,7 @@
 """One kind of prediction on some rows, as a function of the parameters."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from sgdyn._base.checks import align, require_choice, show, to_floats
-from sgdyn._base.types import Floats
+from sgdyn._base.types import Flags, Floats
 from sgdyn.counts.families.distribution import Distribution
 from sgdyn.counts.families.equation import log_shift
 from sgdyn.counts.families.parts import PARTS
 from sgdyn.counts.joint.events import Event
-from sgdyn.counts.joint.law import COPULA, JointLaw, SarmanovLaw
+from sgdyn.counts.joint.law import COPULA, SarmanovLaw
 from sgdyn.counts.likelihood.copula import through_tanh
 from sgdyn.counts.numerics.jets import Jet
 from sgdyn.sarmanov.data.count_rows import Rows
@@ -77,13 +77,13 @@ class Predictor:
             known,
             (given, condition) if condition else None,
         )
-        # Whether each column is a function of one count's predictors, with exact derivatives
+        # Derivatives come in three ways. A function of one count has that count's own jets. A sum
+        # over boxes has `jet`, unless a lattice rule or each row's known counts enter. The rest
+        # take differences.
         self.is_by_count = which in ("linear", *OF_ONE_COUNT) and not (known or condition)
-        self._shrinkage = _UNSHRUNK
         sums_boxes = which == "event" or (condition is not None and which not in GRIDS)
-        is_smooth = not (known or self._takes_lattice)
-        self.has_jets = sums_boxes and is_smooth  # whether `jet` serves
-        self._is_interpolated = self.has_jets or which == "correlation"
+        self.has_jets = sums_boxes and not (known or self._takes_lattice)
+        self._shrinkage = _UNSHRUNK
         self._across = AcrossRows(self.spec, self.places, in_logs=self.has_jets)
         self._jets_across = JetsAcrossRows(self.spec, self.places)
         self._given = given
@@ -128,16 +128,15 @@ class Predictor:
                 return means
             if self.which in PARTS:
                 return np.column_stack([PARTS[self.which](law).value for law in laws])
-            law = self._valid_law(params)
+            self._find_shrinkage(params)
 
-        def answer(some: Rows, moves: Nudges, shrinkage: Floats = _UNSHRUNK) -> Floats:
-            moved = law_of_rows(spec, params, some, moves, shrinkage) if moves else law
-            return self.question.answer(moved).T
+        def answer(shrinkage: Floats, some: Rows, moves: Nudges) -> Floats:
+            return self.question.answer(law_of_rows(spec, params, some, moves, shrinkage)).T
 
-        values = self._across(answer, params, rows, nudges) if self._takes_grid else None
-        if values is None:
-            return answer(rows, nudges, self._shrinkage).T
-        return np.minimum(values.T, 1) if self.which == "event" else values.T
+        if not (self.has_jets or self.which == "correlation"):
+            return answer(self._shrinkage, rows, nudges).T
+        values = self._interpolated(self._across, answer, params, nudges).T
+        return np.minimum(values, 1) if self.which == "event" else values
 
     @np.errstate(all="ignore")
     def jet(self, params: Floats, bent: Collection[int] = ()) -> Jet:
@@ -148,9 +147,9 @@ class Predictor:
         spec, rows = self.spec, self.rows
         require_rows(rows)
         self._checked_margins(params)
-        self._valid_law(params)
+        self._find_shrinkage(params)
 
-        def answer(some: Rows, moves: Nudges, shrinkage: Floats = _UNSHRUNK) -> Floats:
+        def answer(shrinkage: Floats, some: Rows, moves: Nudges) -> Floats:
             law = law_of_rows(spec, params, some, moves, shrinkage, derivatives=True)
             jet, omega = self.question.jet(law), law.select(self.question.involved).omega
             if spec.kernel == COPULA and spec.varying_dependence and len(omega):
@@ -158,10 +157,8 @@ class Predictor:
             return jet.data
 
         self._jets_across.bent = bent
-        data = self._jets_across(answer, params, rows, NO_NUDGES) if self._takes_grid else None
-        jet = Jet(
-            answer(rows, NO_NUDGES, self._shrinkage) if data is None else data, len(self.places)
-        )
+        data = self._interpolated(self._jets_across, answer, params, NO_NUDGES)
+        jet = Jet(data, len(self.places))
         jet.value.clip(0, 1 if self.which == "event" else None, out=jet.value)
         return jet
 
@@ -181,15 +178,34 @@ class Predictor:
             require_finite_means(spec, params, rows, position, of_count)
         return laws, means.T
 
-    def _valid_law(self, params: Floats) -> JointLaw:
+    def _find_shrinkage(self, params: Floats) -> None:
         law = law_of_rows(self.spec, params, self.rows)
         # Derivatives hold this fixed, so that they do not meet the kink at the bound.
         self._shrinkage = law.shrinkage if isinstance(law, SarmanovLaw) else _UNSHRUNK
-        return law
 
-    @property
-    def _takes_grid(self) -> bool:
-        return self._is_interpolated and self._shrinkage.min() > 1 - _ROUNDING
+    def _interpolated(
+        self,
+        across: AcrossRows,
+        answer: Callable[[Floats, Rows, Nudges], Floats],
+        params: Floats,
+        nudges: Nudges,
+    ) -> Floats:
+        """Return `answer` as (values, rows), from a grid where the dependence is not shrunk."""
+        rows, unshrunk = self.rows, partial(answer, _UNSHRUNK)
+        is_shrunk = self._shrinkage < 1 - _ROUNDING
+        if not is_shrunk.any():
+            return across(unshrunk, params, rows, nudges)
+
+        def part(flags: Flags) -> tuple[Rows, Nudges]:
+            steps = {k: step[flags] if len(step) > 1 else step for k, step in nudges.items()}
+            return rows.take(flags), steps
+
+        shrunk = answer(self._shrinkage[is_shrunk], *part(is_shrunk))
+        values = np.empty((len(shrunk), len(rows)))
+        values[:, is_shrunk] = shrunk
+        if not is_shrunk.all():
+            values[:, ~is_shrunk] = across(unshrunk, params, *part(~is_shrunk))
+        return values
 
     def on_rows(self, rows: Rows) -> Self:
         """Return the same question of other rows. No count may be known row by row."""

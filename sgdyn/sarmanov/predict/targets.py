@@ -67,11 +67,11 @@ def find_targets(
     every = all_predictors(spec)
     for name, counts in subjects.items():
         of_target = ask(predictor.rows, only=counts)
-        own = [every[place] for place in of_target.places]
-        designs = list(dict.fromkeys(each.design for each in own if each.design is not None))
+        predictors = [every[place] for place in of_target.places]
+        designs = list(dict.fromkeys(each.design for each in predictors if each.design is not None))
         title = _TITLES[which].format(name) + (f", given {given}" if given else "")
         jet = partial(_joint_jet, of_target, errors)
-        targets.append(Target(name, title, own, designs, jet, True))
+        targets.append(Target(name, title, predictors, designs, jet, True))
     return targets
 
 

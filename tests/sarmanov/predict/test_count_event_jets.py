@@ -1,11 +1,14 @@
 """The exact derivatives of events and of moments given them, against differences of the values."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
 from sgdyn import SarmanovCount
+from sgdyn.sarmanov.predict.laws import law_of_rows
 from sgdyn.sarmanov.predict.predictor import Predictor
 
 INFLATED, HURDLE = {"inflation_formula": "x"}, {"inflation_formula": "1", "zero_truncated": True}
@@ -75,3 +78,17 @@ def test_jets_match_differences(model):
 def test_jets_at_means_whose_sums_skip_most_terms(kernel, mean):
     spec, rows, params = model_at(kernel, "negbin", INFLATED, mean)
     assert_exact(Predictor(spec, rows, **QUESTIONS[0]), params, step=3e-3)
+
+
+def test_rows_whose_dependence_is_shrunk_do_not_spoil_the_grid_of_the_others():
+    spec, rows, params = model_at("laplace", "poisson", {}, mean=1)
+    params[-1], params[[1, 3]] = 3.0, (0.5, -0.5)
+    rows = rows.take(np.zeros(3000, int))
+    rows.designs[0][:, 1] = np.linspace(-1, 1, len(rows))
+    shrunk = law_of_rows(spec, params, rows).shrinkage < 1
+    assert 0.1 < shrunk.mean() < 0.9
+    ask = partial(Predictor, spec, **QUESTIONS[0])
+    many, few = (ask(some).jet(params, [0]) for some in (rows, rows.take(slice(0, None, 300))))
+    assert_allclose(many.value[::300], few.value, rtol=1e-9)
+    assert_allclose(many.gradient[:, ::300], few.gradient, rtol=1e-6)
+    assert_allclose(many.hessian[0, :, ::300], few.hessian[0], atol=1e-5)
