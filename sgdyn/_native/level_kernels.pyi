@@ -21,7 +21,11 @@ def excess(
     units: Floats | None,
     precisions: Floats | None,
     other: Floats,
+    has_one_kappa: bool,
 ) -> tuple[Floats, Floats]: ...
+def log_cells(
+    values: Floats, weights: Floats, low: float, high: float, width: float
+) -> tuple[Integers, Floats, Floats]: ...
 def products(
     starts: Integers,
     first: tuple[Floats, ...],

@@ -223,7 +223,7 @@ def curvature_times(
 def excess(
     const Py_ssize_t[::1] starts, const double[::1] counts, const double[::1] shares,
     const double[::1] weights, const double[::1] units, const double[::1] precisions,
-    const double[::1] other,
+    const double[::1] other, bint has_one_kappa,
 ):
     """Return `Residuals.excess`, and each main level's total as the precisions estimate it.
 
@@ -262,7 +262,8 @@ def excess(
                 # In b the other leverage multiplies squared means that share its noise. Scaling it
                 # so is a rule from simulation, which offsets most of what that adds to kappa.
                 rest = other[i] * (1 - own)
-                linear, quadratic, gap = linear + rest, second + rest, gap + fitted * rest
+                linear, gap = linear + rest, gap + fitted * rest
+                quadratic = second + rest if has_one_kappa else linear
                 kept = 1 - 2 * (own + rest) + quadratic
                 out[1, i] = fitted * (fitted - linear) * kept - quadratic * gap
     return results

@@ -19,6 +19,8 @@ _POINTS = 128  # of the grid
 _BELOW = 5.0  # it starts this far below the effect that gives the smallest level one event
 _EM_STEPS = 200  # later steps only sharpen the law's bumps, which no average can see
 _MOST_LEVELS = 4096  # enough to fit that law, and as many as are held in memory at once
+_LARGEST_LOG = 300.0  # of an expected total, so that products of it cannot overflow
+_POISSON = 1e-12  # an excess at which the negative binomial's formula gives the Poisson's
 
 
 class LevelTotals(NamedTuple):
@@ -47,7 +49,7 @@ class LevelTotals(NamedTuple):
     def likelihoods(self, levels: Integers | slice, grid: Floats) -> Floats:
         """Return the quasi-likelihood of some levels at each effect, scaled to a top of 1."""
         events, log_sizes, noise, excess = (each[levels, None] for each in self)
-        logs, excess = np.minimum(log_sizes + grid, 300), np.maximum(excess, 1e-12)
+        logs, excess = np.minimum(log_sizes + grid, _LARGEST_LOG), np.maximum(excess, _POISSON)
         values = (events * logs - (events + 1 / excess) * np.log1p(excess * np.exp(logs))) / noise
         return np.exp(values - values.max(axis=1, keepdims=True))
 

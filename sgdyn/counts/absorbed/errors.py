@@ -36,7 +36,7 @@ def cluster_influences(
         if restored is not None and len(means.slopes):
             information = RowInformation(means.within, means.weights * means.fitted)
             scores = Jackknife([information], means.inverse).restore(scores, restored)
-        parts = [scores @ means.inverse]
+        parts: list[Floats] = [scores @ means.inverse]
         if spread.influences is not None:
             parts.append(of_moments(spread.influences[None], means.weights))
         return np.hstack(parts)

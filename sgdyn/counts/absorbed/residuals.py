@@ -87,8 +87,8 @@ class Residuals:
         """Return the variance that the other factors and the slopes give to each row's log mean.
 
         `of_totals` holds the variances of `level_totals`. The factors' parts add, less what they
-        have in common. That is exact in a balanced panel, and in any panel it gives leverages that
-        sum to the number of parameters.
+        have in common. That is exact in a balanced panel, and in any panel the leverages at the
+        fitted means sum to the number of parameters.
         """
         levels, means, totals = self.levels, self.means, self.level_totals
         by_level = np.zeros(levels.n_others)
@@ -98,7 +98,7 @@ class Residuals:
             factor = next(k for k in overlap.factors if k != levels.main)
             sets = overlap.sets[overlap.factors.index(factor)]
             variances, sums = (
-                np.bincount(sets, each[factor])[sets] for each in (of_totals, totals)
+                np.bincount(sets, each[factor]).astype(float)[sets] for each in (of_totals, totals)
             )
             by_level[levels.places[factor]] += overlap.sign * variances * reciprocal(sums) ** 2
         n_slopes = len(means.slopes) - len(means.flat)
@@ -152,15 +152,20 @@ class Residuals:
         """The rows' shrunk means."""
         return Cells(self.prior.shrink(self.means.totals), self.means.weights)
 
-    def excess(self, precisions: Floats | None = None) -> tuple[Floats, Floats]:
+    def excess(
+        self, has_one_kappa: bool = False, precisions: Floats | None = None
+    ) -> tuple[Floats, Floats]:
         """Return two values a row, a and b, such that a - kappa b has an expectation of 0.
 
         The count's variance is mu + kappa mu^2. So a is the squared residual less its expectation
         for a Poisson count, and under that law its level's sum has mean 0 whatever the total.
+
+        A row's residual holds some of its level's other rows' variance. They have the row's own
+        kappa if `has_one_kappa`, as in the negative binomial. Otherwise they have its kappa mu.
 
         With `precisions` the residuals are from main effects that weight each row by its own. The
         main levels' totals under those effects are returned too.
         """
         means, units = self.means, self.unit if isinstance(self.unit, np.ndarray) else None
         rows = self.counts, means.shares, means.weights, units, precisions, self.other_leverage
-        return level_kernels.excess(self.levels.starts, *rows)
+        return level_kernels.excess(self.levels.starts, *rows, has_one_kappa)

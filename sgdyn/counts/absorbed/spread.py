@@ -86,8 +86,12 @@ def fit_spread(residuals: Residuals, equation: Equation) -> Spread:
     """Estimate a family's dispersion."""
     if not equation.family.dispersion_names:
         return Spread(equation)
-    moments = Moments.of(residuals.excess()[0], residuals.cells)
-    return _refined(residuals, _solve(moments, equation, residuals))
+    return _refined(residuals, _first_solution(residuals, equation))
+
+
+def _first_solution(residuals: Residuals, equation: Equation) -> Spread:
+    excess, _ = residuals.excess(has_one_kappa=equation.family is NegativeBinomial)
+    return _solve(Moments.of(excess, residuals.cells), equation, residuals)
 
 
 def _solve(moments: Moments, equation: Equation, residuals: Residuals) -> Spread:
@@ -116,7 +120,7 @@ def _refined(residuals: Residuals, spread: Spread) -> Spread:
     if spread.equation.family is NegativeBinomial:
         # Here kappa is the same at any mean, but the residuals are not independent of the level's
         # total. They nearly are of the effect's efficient estimate, which plays down large rows.
-        excess, totals = residuals.excess(1 / (1 + spread.dispersion * cells.means))
+        excess, totals = residuals.excess(True, 1 / (1 + spread.dispersion * cells.means))
         excess[1] += residuals.borrowed_excess()
         cells = Cells(prior.shrink(totals), means.weights)
         spread = _solve(moments := Moments.of(excess, cells), spread.equation, residuals)
@@ -137,9 +141,8 @@ def choose_spread(residuals: Residuals, equation: Equation) -> tuple[Spread, Fam
     With a few rare events a level, neither does. An overdispersed count then gets the negative
     binomial, since to take it only when it leads would report only the alphas that came out large.
     """
-    moments = Moments.of(residuals.excess()[0], residuals.cells)
     negbin, double = (
-        _solve(moments, replace(equation, family=family), residuals)
+        _first_solution(residuals, replace(equation, family=family))
         for family in (NegativeBinomial, DoublePoisson)
     )
     gain = _likelihood_gain(residuals, negbin, double)

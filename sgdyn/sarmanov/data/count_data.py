@@ -55,10 +55,9 @@ class CountData:
     rows: Rows  # as the user gave them
     frame: pd.DataFrame | None  # the formulas' table, for clusters by name and a variable's effect
     separate: Separate | None = None  # each count's own fit, if a choice needed it
-    # The same with absorbed effects. It is empty in a model that was loaded, until `panel` is read.
+    # Each list is empty until its one item is first needed, and copies of this object share it. A
+    # fit with absorbed effects needs no likelihood, and a loaded result may need neither.
     _panel_fit: list[PanelFit] = field(default_factory=list)
-    # The rows as the likelihood takes them, once something has needed it; a fit with absorbed
-    # effects does not. Copies with other options share the list.
     _laid_out: list[_Working] = field(default_factory=list)
 
     @property

@@ -43,7 +43,7 @@ def with_drawn_effects(spec: CountSpec, params: Floats, rows: Rows) -> Rows:
         return rows
     levels = rows.levels[:, absorbed.main]
     posteriors = [Posteriors(LevelTotals(*count.main_totals)) for count in absorbed.counts]
-    chances = np.empty((len(posteriors), len(rows)))
+    chances: Floats = np.empty((len(posteriors), len(rows)))
     for position, of_count in enumerate(chances):
         mean = spec.predictors(position)[0]
         keys = rows.design(mean.design) @ params[mean.params], rows.effects[:, position]

@@ -41,8 +41,8 @@ def effect_variance(
         ):
             if shares is None:
                 # A level without events has no finite effect, and so no standard error.
-                own = np.where(np.isfinite(values), np.maximum(variances - common, 0), np.nan)
-                total = total + slopes**2 * own[of_rows, None]
+                of_level = np.where(np.isfinite(values), np.maximum(variances - common, 0), np.nan)
+                total = total + slopes**2 * of_level[of_rows, None]
                 continue
             columns = np.ascontiguousarray(slopes.T)
             sums = level_kernels.level_sums(np.array([of_rows]), len(variances), shares, columns)
@@ -55,6 +55,6 @@ def _effects_in(
 ) -> Iterator[tuple[CountEffects, Integers]]:
     """Yield the effects that enter a predictor, if any do, with the rows' levels."""
     if spec.layout.absorbed and rows.levels is not None:
-        for effects, own in zip(spec.layout.absorbed.counts, spec.parameters.counts, strict=True):
-            if own.start == block.params.start:
+        for effects, part in zip(spec.layout.absorbed.counts, spec.parameters.counts, strict=True):
+            if part.start == block.params.start:
                 yield effects, rows.levels.T

@@ -49,6 +49,18 @@ def test_alpha_is_centred_on_the_truth(mean, options, tolerance):
     assert np.nanmedian(alphas(400, 300, mean, 0.5, **options)) == pytest.approx(0.5, rel=tolerance)
 
 
+@pytest.mark.parametrize(("family", "intercept"), [("negbin1", 0.0), ("double_poisson", 1.5)])
+def test_a_ratio_of_variance_to_mean_survives_very_unequal_rows_in_a_firm(family, intercept):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"firm": np.arange(6000) // 3, "x": rng.normal(size=6000)})
+    data["effect"] = rng.normal(0, 0.6, 2000).repeat(3)
+    data = sgdyn.SarmanovCount.simulate_formula(
+        "a ~ x + effect", data, [intercept, 0.9, 1, 2], family=family, rng=rng
+    )
+    result = model("a ~ x | firm", data, family=family).fit()
+    assert abs(result.params.iloc[-1] - 2) < 3 * result.bse.iloc[-1] < 1
+
+
 def test_averaged_joint_chances_keep_the_correlation_of_the_effects():
     data, means = panel(0, 3000, 0.3, 0.5, spread=1.0)
     truth = np.mean(np.prod(1 - (1 + 0.5 * means) ** -2, axis=0))
