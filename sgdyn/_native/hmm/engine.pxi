@@ -362,7 +362,7 @@ cdef class Engine:
         bitgen_t* rng,
     ) noexcept nogil:
         cdef Py_ssize_t k, lane
-        cdef Output weights = work.weights
+        cdef double* weights = work.weights
         cdef double given[LANES]
         cdef double group
         for lane in range(LANES):
@@ -371,8 +371,8 @@ cdef class Engine:
             group = k
             for lane in range(LANES):
                 weights[k * LANES + lane] = pick(given[lane] == group, 1 + blur, blur)
-        self.layout.keep_seen(tile, work.weights, self.k_groups)
-        self.emission.accumulate(tile, work.weights, totals, work.emission_scratch, rng)
+        self.layout.keep_seen(tile, weights, self.k_groups)
+        self.emission.accumulate(tile, weights, totals, work.emission_scratch, rng)
 
     cdef void report(self, const Block* block, Py_ssize_t tile, Workspace* work) noexcept nogil:
         cdef Py_ssize_t k, lane, step, n = self.k_groups

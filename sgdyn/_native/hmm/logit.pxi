@@ -16,23 +16,17 @@ cdef double MAX_EXPONENT = 200  # so that sums and ratios of the weights stay fi
 LARGEST_EXPONENT = MAX_EXPONENT
 
 
-cdef inline void linear_index(
-    Input x, double intercept, Input slopes, Py_ssize_t r, Output out
+cdef inline void exp_of_index(
+    Input x, double intercept, Input slopes, Py_ssize_t r, double scale, Output out
 ) noexcept nogil:
-    """Write a tile's exponents, within their limits."""
+    """Write scale exp(intercept + x' slopes) for a tile of one or more covariates."""
     cdef Py_ssize_t lane
     cdef double most = MAX_EXPONENT
-    cdef double total[LANES]
-    fill(total, LANES, intercept)
-    combine(x, slopes, r, total)
+    cdef double index[LANES]
+    fill(index, LANES, intercept)
+    combine(x, slopes, max(r, 1), index)  # Knowing that the loop runs, gcc keeps it in registers.
     for lane in range(LANES):
-        out[lane] = max(min(total[lane], most), -most)
-
-
-cdef inline void scaled_exp(Output exponent, double scale) noexcept nogil:
-    cdef Py_ssize_t lane
-    for lane in range(LANES):
-        exponent[lane] = scale * exp_in_range(exponent[lane])
+        out[lane] = scale * exp_in_range(max(min(index[lane], most), -most))
 
 
 cdef class Logit(Transitions):
@@ -46,9 +40,6 @@ cdef class Logit(Transitions):
     cdef const double[::1] reach  # each covariate's largest size
     cdef const Py_ssize_t[::1] baselines
     cdef Py_ssize_t r, n_sources, n_initial, n_moves, n_slopes, n_moments, n_cells
-    # The moves that have slopes, and where each source's begin among them
-    cdef Py_ssize_t sloped[MAX_GROUPS * MAX_GROUPS]
-    cdef Py_ssize_t first_sloped[MAX_GROUPS + 1]
     cdef double ridge
     cdef bint pairwise
     cdef double* table
@@ -80,16 +71,6 @@ cdef class Logit(Transitions):
         self.initial = allocate(self.memory, n * LANES)
         self.system = allocate(self.memory, packed(n * (1 + self.r), 0))
         self.step = allocate(self.memory, n * (1 + self.r))
-        self.list_sloped()
-
-    cdef void list_sloped(self) noexcept:
-        cdef Py_ssize_t j, k, count = 0
-        for j in range(self.n_sources):
-            for k in range(self.k_groups if self.r else 0):
-                if k != self.baselines[j] and self.is_allowed(j, k):
-                    self.sloped[count] = j * self.k_groups + k
-                    count += 1
-            self.first_sloped[j + 1] = count
 
     cdef inline double* slopes(self, Py_ssize_t source, Py_ssize_t target) noexcept nogil:
         return self.values + (source * self.k_groups + target) * self.r
@@ -129,25 +110,19 @@ cdef class Logit(Transitions):
                         squares += bond * gap * gap
         return self.ridge * squares / 2
 
-    cdef void weigh(
-        self, const double* x, Py_ssize_t source, Py_ssize_t n_sources, Output weights
-    ) noexcept nogil:
-        """Write a tile's probabilities of the moves from some sources, each up to a factor.
+    cdef inline bint has_slopes(self, Py_ssize_t source, Py_ssize_t target) noexcept nogil:
+        return self.r and target != self.baselines[source] and self.is_allowed(source, target)
 
-        The exponentials have a loop to themselves, in which the processor can overlap them.
-        """
-        cdef Py_ssize_t i, move, r = self.r, first = source * self.k_groups
-        cdef Py_ssize_t start = self.first_sloped[source]
-        cdef Py_ssize_t end = self.first_sloped[source + n_sources]
-        cdef const Py_ssize_t* sloped = self.sloped
-        cdef Input table = self.table
-        for move in range(n_sources * self.k_groups):
-            fill(weights + move * LANES, LANES, table[first + move])
-        for i in range(start, end):
-            move = sloped[i]
-            linear_index(x, 0, self.values + move * r, r, weights + (move - first) * LANES)
-        for i in range(start, end):
-            scaled_exp(weights + (sloped[i] - first) * LANES, table[sloped[i]])
+    cdef inline void weigh(self, Input x, Py_ssize_t source, Output weights) noexcept nogil:
+        """Write a tile's probabilities of the moves from one source, up to a factor."""
+        cdef Py_ssize_t k, n = self.k_groups
+        cdef double scale
+        for k in range(n):
+            scale = self.table[source * n + k]
+            if self.has_slopes(source, k):
+                exp_of_index(x, 0, self.slopes(source, k), self.r, scale, weights + k * LANES)
+            else:
+                fill(weights + k * LANES, LANES, scale)
 
     cdef const double* matrices(self, Py_ssize_t tile, double* scratch) noexcept nogil:
         cdef Py_ssize_t j, n = self.k_groups
@@ -155,7 +130,8 @@ cdef class Logit(Transitions):
         # Without covariates all tiles are alike.
         if not claim(&self.cache, scratch, tile if self.r else 0, &matrices):
             return matrices
-        self.weigh(self.tile(tile), 0, self.n_sources, matrices)
+        for j in range(self.n_sources):
+            self.weigh(self.tile(tile), j, matrices + j * n * LANES)
         for j in range(self.n_sources):
             normalize_rows(matrices + j * n * LANES, n, &self.floors[self.n_initial + j * n])
         return matrices

@@ -57,9 +57,10 @@ cdef class SampledLogit(Logit):
         self.sort(counts)
         for j in range(self.n_sources):
             for tile in range(self.first_tile[j + 1] - self.first_tile[j]):
-                self.weigh(self.tile_of(j, tile), j, 1, self.weights + tile * n * LANES)
-            for k in range(self.first_sloped[j], self.first_sloped[j + 1]):
-                self.draw_move(counts, j, self.sloped[k] - j * n, rng)
+                self.weigh(self.tile_of(j, tile), j, self.weights + tile * n * LANES)
+            for k in range(n):
+                if self.has_slopes(j, k):
+                    self.draw_move(counts, j, k, rng)
             set_shares(self.table + j * n, n, self.table + j * n)
 
     cdef inline const double* tile_of(self, Py_ssize_t source, Py_ssize_t tile) noexcept nogil:
@@ -86,8 +87,7 @@ cdef class SampledLogit(Logit):
                 x = self.covariates + place(cell, r)
                 copy = self.sorted + place(ends[j], r)
                 ends[j] += 1
-                for a in range(r):
-                    copy[a * LANES] = x[a * LANES]
+                copy_lane(x, r, copy)
                 if k != self.baselines[j]:
                     observed = self.observed + (j * n + k) * r
                     for a in range(r):
@@ -179,12 +179,8 @@ cdef class SampledLogit(Logit):
         cdef double factor[LANES]
         cdef double variance[LANES]
         cdef double inverse
-        if change:
-            for tile in range(n_tiles):
-                x = self.tile_of(j, tile)
-                linear_index(x, change[0], change + 1, r, factors + tile * LANES)
-            for tile in range(n_tiles):
-                scaled_exp(factors + tile * LANES, 1)
+        for tile in range(n_tiles if change else 0):
+            exp_of_index(self.tile_of(j, tile), change[0], change + 1, r, 1, factors + tile * LANES)
         fill(factor, LANES, 1)
         for tile in range(n_tiles):
             x = self.tile_of(j, tile)

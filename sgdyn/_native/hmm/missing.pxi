@@ -26,6 +26,13 @@ cdef struct RowHoles:
     int32_t count
     int32_t entry
 
+# What a part's scratch begins with
+cdef struct TableState:
+    int64_t is_open
+    int64_t segment
+    int64_t has_weights  # whether rows were weighed since the table was opened
+    int64_t has_sums  # whether such a table was closed since the pass began
+
 
 cdef class Missing:
     """A tile's *fills* are its holes' means, as [batch][hole][group]."""
@@ -37,7 +44,7 @@ cdef class Missing:
     cdef const Py_ssize_t[::1] first_patterns, first_variables
     cdef const unsigned char[::1] variables
     cdef Py_ssize_t k_groups, n_batches, p, width, most, fills_size
-    # A part's scratch: the segment's number plus 1, the holes' sums, the table, work space
+    # A part's scratch: a `TableState`, the holes' sums, the table, work space
     cdef Py_ssize_t products_size, table_size, first_table, scratch_size
     cdef list memory
     # [batch][variable][term][group]: a pull's factors for the row, for 1, and for any regressors
@@ -105,7 +112,8 @@ cdef class Missing:
 
     cdef inline double* table(self, Py_ssize_t tile, double* scratch) noexcept nogil:
         """Return the first batch's table for a tile's segment."""
-        if scratch[0] != self.tiles[tile].segment + 1:
+        cdef const TableState* state = <TableState*>scratch
+        if not (state.is_open and state.segment == self.tiles[tile].segment):
             self.close_table(scratch)
             self.open_table(self.tiles[tile].segment, scratch)
         return scratch + self.first_table
@@ -117,7 +125,8 @@ cdef class Missing:
         cdef const double* constants
         cdef const double* factors
         cdef const unsigned char* variables
-        scratch[0] = segment + 1
+        cdef TableState* state = <TableState*>scratch
+        state.is_open, state.segment = True, segment
         for batch in range(self.n_batches):
             entries = scratch + self.first_table + batch * self.table_size
             factors = self.factors + batch * self.p * width * VECTOR
@@ -139,14 +148,17 @@ cdef class Missing:
 
         The weights of each variable's holes follow those sums.
         """
-        cdef Py_ssize_t a, b, g, m, batch, pattern, segment = <Py_ssize_t>scratch[0] - 1
+        cdef TableState* state = <TableState*>scratch
+        cdef Py_ssize_t a, b, g, m, batch, pattern, segment = state.segment
         cdef double* covariance = scratch + self.first_table + self.n_batches * self.table_size
         cdef const double* entries
         cdef const unsigned char* variables
         cdef double* products
-        scratch[0] = 0
-        # The second number tells whether any weight was added.
-        for batch in range(self.n_batches if scratch[1] else 0):
+        state.is_open = False
+        if not state.has_weights:
+            return
+        state.has_weights, state.has_sums = False, True
+        for batch in range(self.n_batches):
             entries = scratch + self.first_table + batch * self.table_size
             products = scratch + LANES + batch * self.products_size
             for pattern in range(self.first_patterns[segment], self.first_patterns[segment + 1]):
@@ -163,7 +175,6 @@ cdef class Missing:
                             products + packed(variables[a], variables[b]) * VECTOR,
                         )
                 entries += ROOT + packed(m, 0) * VECTOR
-        scratch[1] = 0
 
     cdef void finish(
         self, double* products, Py_ssize_t stride, double* weights, double* scratch
@@ -171,9 +182,13 @@ cdef class Missing:
         """Add to the groups' cross-products, `stride` apart, and to their holes' weights."""
         cdef Py_ssize_t i, k
         cdef const double* sums
+        cdef TableState* state = <TableState*>scratch
         self.close_table(scratch)
+        if not state.has_sums:
+            return
+        state.has_sums = False
         for k in range(self.k_groups):
-            sums = scratch + LANES + k // VECTOR * self.products_size + k % VECTOR
+            sums = scratch + LANES + in_batches(k, self.products_size)
             for i in range(packed(self.p, 0)):
                 products[k * stride + i] += sums[i * VECTOR]
             for i in range(self.p):
@@ -253,7 +268,7 @@ cdef class Missing:
             sums = table + <size_t>incomplete[r].entry * VECTOR
             for k in range(self.k_groups):
                 sums[in_batches(k, self.table_size)] += weights[k * LANES + incomplete[r].lane]
-        scratch[1] = 1
+        (<TableState*>scratch).has_weights = True
 
     cdef void draw(
         self,
@@ -439,9 +454,7 @@ cdef inline void multiply_by_gram(Input lower, double* x, Py_ssize_t n) noexcept
     cdef Py_ssize_t a, b
     cdef double total[VECTOR]
     for a in range(n - 1, -1, -1):
-        fill(total, VECTOR, 0)
-        for b in range(a + 1):
-            add_vector_product(lower + packed(a, b) * VECTOR, x + b * VECTOR, total)
+        vector_dot(lower + packed(a, 0) * VECTOR, x, a + 1, total)
         copy_vector(total, x + a * VECTOR)
     for b in range(n):
         fill(total, VECTOR, 0)

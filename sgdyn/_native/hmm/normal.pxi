@@ -8,10 +8,11 @@
 # every sweep, and has only the complete rows in the first ones.
 
 # A tile's *view* is what a block's two passes both need. It holds each lane's number of holes
-# (missing cells), then each of these as [group][lane], and then the holes' means.
+# (missing cells), then each of these as [group][lane], and then the holes' means. Only Student's t
+# uses the numbers of holes and the last two quantities.
 cdef enum Quantity:
     LOG_DENSITY
-    DISTANCE  # the squared Mahalanobis distance; this and the next are for Student's t alone
+    DISTANCE  # the squared Mahalanobis distance
     LOG_RATIO  # log(1 + distance / df)
 
 # A group that hardly ever shows a variable could fit its few cells exactly, and its likelihood
@@ -21,87 +22,27 @@ cdef enum Quantity:
 cdef double SPARE_CELLS = 2, NEARLY_ZERO = 2.0 ** -200
 POOLED_MEAN = NEARLY_ZERO
 
-
 cdef enum:
-    STRIP = 2 * VECTOR  # Four rows of this many lanes keep the multipliers busy, and fit registers.
     TILES_AHEAD = 2  # Rows that are asked for this early arrive from memory in time.
     TRIES_FOR_ORDER = 100  # Any number of tries at a mean in order is a valid step.
-
-
-cdef inline void mahalanobis(
-    Input rows,
-    Input whitener,
-    Input centre,
-    Py_ssize_t p,
-    bint diagonal,
-    double factor,
-    Output out,
-) noexcept nogil:
-    """Add factor |whitener row - centre|^2 to a strip of a tile's lanes.
-
-    After the first few, four rows of the whitener go at once, and share their loads.
-    """
-    cdef Py_ssize_t i, j, lane, block
-    cdef double z0[STRIP]
-    cdef double z1[STRIP]
-    cdef double z2[STRIP]
-    cdef double z3[STRIP]
-    cdef double total[STRIP]
-    cdef const double* w0 = whitener
-    cdef const double* w1
-    cdef const double* w2
-    cdef const double* w3
-    cdef double x0, x1, x2, x3
-    fill(total, STRIP, 0)
-    for i in range(p & 3):
-        fill(z0, STRIP, -centre[i])
-        for j in range(i + 1):
-            for lane in range(STRIP):
-                z0[lane] += w0[j] * rows[j * LANES + lane]
-        for lane in range(STRIP):
-            total[lane] += z0[lane] * z0[lane]
-        w0 += i + 1
-    for block in range(p >> 2):
-        i = (p & 3) + 4 * block
-        w1 = w0 + i + 1
-        w2 = w1 + i + 2
-        w3 = w2 + i + 3
-        for lane in range(STRIP):
-            x0, x1 = rows[i * LANES + lane], rows[(i + 1) * LANES + lane]
-            x2, x3 = rows[(i + 2) * LANES + lane], rows[(i + 3) * LANES + lane]
-            z0[lane] = w0[i] * x0 - centre[i]
-            z1[lane] = w1[i] * x0 - centre[i + 1] + w1[i + 1] * x1
-            z2[lane] = w2[i] * x0 - centre[i + 2] + w2[i + 1] * x1 + w2[i + 2] * x2
-            z3[lane] = w3[i] * x0 - centre[i + 3] + w3[i + 1] * x1 + w3[i + 2] * x2 + w3[i + 3] * x3
-        for j in range(0 if diagonal else i):
-            for lane in range(STRIP):
-                z0[lane] += w0[j] * rows[j * LANES + lane]
-                z1[lane] += w1[j] * rows[j * LANES + lane]
-                z2[lane] += w2[j] * rows[j * LANES + lane]
-                z3[lane] += w3[j] * rows[j * LANES + lane]
-        for lane in range(STRIP):
-            total[lane] += z0[lane] * z0[lane]
-            total[lane] += z1[lane] * z1[lane]
-            total[lane] += z2[lane] * z2[lane]
-            total[lane] += z3[lane] * z3[lane]
-        w0 = w3 + i + 4
-    for lane in range(STRIP):
-        out[lane] += factor * total[lane]
 
 
 cdef class Normal(Emission):
     cdef const double[:, :, ::1] rows  # NaN in a missing cell, 0 where there is no row
     cdef Missing missing  # None if no cell is
-    cdef Py_ssize_t p, n_products, most_holes
+    cdef Py_ssize_t p, q  # the numbers of variables and of controls
+    cdef Py_ssize_t n_products, most_holes
     cdef Py_ssize_t group_size, stride  # of a group's values, and of its totals
     cdef Py_ssize_t n_shapes, n_sums  # a subclass's values in each group, and its last totals
     cdef Shift shift
     cdef Switching switching
     cdef Py_ssize_t shift_start, holes_start, redrawn_start  # in the totals
-    # In the scratch: a tile's shifted rows; those less one group's slopes, and less each row's own
-    # group's; a copy for each group, to fill the holes of; a stream; and the holes' own scratch
-    cdef Py_ssize_t shifted_start, own_start, blend_start, copies_start, stream_start, missing_start
+    # The scratch begins with the partial sums of the totals, and goes on with these.
     cdef Queues queues, redrawn_queues
+    cdef Py_ssize_t shifted_start  # a tile's rows less the shift
+    cdef Py_ssize_t own_start  # those less one group's switching slopes
+    cdef Py_ssize_t copies_start  # a copy of the shifted rows for each group, to put fills in
+    cdef Py_ssize_t stream_start, missing_start
     cdef Cache cache  # of views
     cdef Py_ssize_t fills_start  # in a view
     cdef bint diagonal, tied
@@ -109,8 +50,8 @@ cdef class Normal(Emission):
     cdef double least_weight, least_variance
 
     # Derived from the values, for each group
-    cdef double* whitener  # the inverse of the covariance's Cholesky factor
-    cdef double* centre  # the whitener times the mean
+    cdef double* whitener  # See distances.pxi.
+    cdef double* centre
     cdef double* precision  # whole, not packed; kept only for a shift
     cdef double* log_constant
     # Groups are also worked on in *batches*, one in each lane of a vector.
@@ -138,6 +79,7 @@ cdef class Normal(Emission):
         prior,
     ):
         self.rows, self.k_groups, self.p, self.shift = rows, k_groups, rows.shape[1], shift
+        self.q = shift.q if shift else 0
         self.switching = Switching(shift) if shift and shift.n_common < shift.q else None
         if holes is not None:
             n_switching = self.switching.n if self.switching else 0
@@ -159,23 +101,7 @@ cdef class Normal(Emission):
         self.holes_start = self.shift_start + (shift.totals_size if shift else 0)
         self.redrawn_start = self.holes_start + (k_groups * self.p if holes else 0)
         self.totals_size = self.redrawn_start + self.redraws * self.shift_start + self.n_sums
-        self.queues = make_queues(0, self.totals_size * FOLD, k_groups, self.p, diagonal)
-        self.redrawn_queues = make_queues(
-            self.redrawn_start * FOLD, self.queues.end, k_groups, self.p, diagonal
-        )
-        self.shifted_start = self.redrawn_queues.end
-        self.own_start = self.shifted_start + self.p * LANES
-        self.blend_start = self.own_start + self.p * LANES
-        self.copies_start = self.blend_start + self.p * LANES
-        self.stream_start = self.copies_start + self.k_groups * self.p * LANES
-        self.missing_start = self.stream_start + STREAM_SIZE
-        self.fills_start = LANES + (3 if self.n_shapes else 1) * self.k_groups * LANES
-        self.cache = make_cache(
-            self.missing_start + (self.missing.scratch_size if self.missing else 0),
-            self.fills_start + (self.missing.fills_size if self.missing else 0),
-            longest_block if self.missing or self.n_shapes else 1,
-        )
-        self.scratch_size = self.cache.end
+        self.lay_out_scratch(longest_block)
         self.values = allocate(self.memory, self.size)
         if shift:
             shift.values = self.mean(self.k_groups)
@@ -189,6 +115,24 @@ cdef class Normal(Emission):
         self.batch_precision = allocate(self.memory, n_batches(k_groups) * self.p * self.p * VECTOR)
         self.work = allocate(self.memory, (2 * self.n_products + 3 * self.p + 1) * VECTOR)
         self.stream = allocate(self.memory, STREAM_SIZE)
+
+    cdef void lay_out_scratch(self, Py_ssize_t longest_block) noexcept:
+        cdef Py_ssize_t n = self.k_groups, tile = self.p * LANES, width = 1 + self.p + self.q
+        cdef Py_ssize_t n_quantities = LOG_RATIO + 1 if self.n_shapes else 1
+        self.queues = make_queues(0, self.totals_size * FOLD, n, width)
+        self.redrawn_queues = make_queues(self.redrawn_start * FOLD, self.queues.end, n, width)
+        self.shifted_start = self.redrawn_queues.end
+        self.own_start = self.shifted_start + tile
+        self.copies_start = self.own_start + tile
+        self.stream_start = self.copies_start + n * tile
+        self.missing_start = self.stream_start + STREAM_SIZE
+        self.fills_start = LANES + n_quantities * n * LANES
+        self.cache = make_cache(
+            self.missing_start + (self.missing.scratch_size if self.missing is not None else 0),
+            self.fills_start + (self.missing.fills_size if self.missing is not None else 0),
+            longest_block if self.missing is not None or self.n_shapes else 1,
+        )
+        self.scratch_size = self.cache.end
 
     cdef inline double* mean(self, Py_ssize_t k) noexcept nogil:
         return self.values + k * self.group_size
@@ -259,13 +203,16 @@ cdef class Normal(Emission):
         copy_without_nan(self.shifted(tile, scratch), self.p, n_copies, copies)
         return copies
 
+    cdef inline const double* controls(self, Py_ssize_t tile) noexcept nogil:
+        return &self.shift.controls[tile, 0, 0] if self.q else NULL
+
     cdef inline const double* in_group(
-        self, Py_ssize_t tile, Py_ssize_t k, const double* shifted, double* scratch
+        self, Py_ssize_t k, const double* shifted, const double* controls, double* scratch
     ) noexcept nogil:
-        """Return a tile's shifted rows less what a group's own slopes add."""
+        """Return a tile of shifted rows less what a group's own slopes add."""
         if self.switching is None:
             return shifted
-        self.switching.subtract(tile, k, shifted, scratch + self.own_start)
+        self.switching.subtract(k, shifted, controls, scratch + self.own_start)
         return scratch + self.own_start
 
     cdef void measure(
@@ -285,8 +232,9 @@ cdef class Normal(Emission):
         cdef const double* rows
         cdef const double* whitener = self.whitener
         cdef const double* centre = self.centre
+        cdef const double* controls = self.controls(tile)
         for k in range(self.k_groups):
-            rows = self.in_group(tile, k, shifted + k * apart, scratch)
+            rows = self.in_group(k, shifted + k * apart, controls, scratch)
             for strip in range(LANES // STRIP):
                 mahalanobis(rows + strip * STRIP, whitener, centre, p, self.diagonal, factor, out)
                 out += STRIP
@@ -323,7 +271,7 @@ cdef class Normal(Emission):
     ) noexcept nogil:
         """Do as `measure` for the rows' observed cells.
 
-        The view first gets its holes' numbers and means, and the constants of the log-densities.
+        The view first gets the holes' means, and the constants of the log-densities.
         """
         cdef double* constants = self.in_view(view, LOG_DENSITY)
         cdef double* table = scratch + self.missing_start
@@ -331,15 +279,12 @@ cdef class Normal(Emission):
         cdef const double* regressors = NULL
         self.look_ahead(tile)
         self.put_constants(constants)
-        fill(view, LANES, 0)
         if not self.has_holes(tile):
             self.measure(tile, self.shifted(tile, scratch), 0, factor, out, scratch)
             return
         copies = self.to_fill(tile, self.k_groups, scratch)
         if self.switching is not None:
-            regressors = self.switching.regressors(tile)
-        if self.n_shapes:
-            self.missing.count(tile, view)
+            regressors = self.switching.regressors(self.controls(tile))
         self.missing.find_fills(tile, copies, regressors, view + self.fills_start, constants, table)
         self.missing.put(tile, view + self.fills_start, copies)
         self.measure(tile, copies, self.p * LANES, factor, out, scratch)
@@ -368,6 +313,7 @@ cdef class Normal(Emission):
         cdef const double* shifted
         cdef const double* rows
         cdef const double* fills
+        cdef const double* controls = self.controls(tile)
         if self.has_holes(tile):
             fills = self.view(tile, scratch) + self.fills_start
             shifted, apart = self.to_fill(tile, self.k_groups, scratch), self.p * LANES
@@ -376,22 +322,35 @@ cdef class Normal(Emission):
         else:
             shifted = self.shifted(tile, scratch)
         for k in range(self.k_groups):
-            rows = self.in_group(tile, k, shifted + k * apart, scratch)
-            add_moments(rows, scaled, self.p, self.diagonal, scratch + k * self.stride * FOLD)
-            if self.shift is not None:
-                self.shift.accumulate(tile, k, rows, scaled, scratch + self.shift_start * FOLD)
+            rows = self.in_group(k, shifted + k * apart, controls, scratch)
+            self.add_to_group(k, scaled, rows, controls, scratch)
+            if self.has_periods():
+                self.shift.add_period(tile, k, scaled, rows, scratch + self.shift_start * FOLD)
             scaled += LANES
+
+    cdef inline bint has_periods(self) noexcept nogil:
+        return self.shift is not None and self.shift.n_periods > 0
+
+    cdef inline void add_to_group(
+        self, Py_ssize_t k, Input weight, Input rows, Input controls, double* sums
+    ) noexcept nogil:
+        """Add to all of a group's partial sums but those by period."""
+        add_moments(rows, weight, self.p, self.diagonal, sums + k * self.stride * FOLD)
+        if self.q:
+            self.shift.add_controls(k, weight, rows, controls, sums + self.shift_start * FOLD)
 
     cdef void add_sampled(
         self, Py_ssize_t tile, const double* scaled, double* scratch, bitgen_t* rng
     ) noexcept nogil:
         """Add rows that have weight in one group at most, with draws in their holes."""
-        cdef Py_ssize_t k, lane
+        cdef Py_ssize_t k, lane, p = self.p, q = self.q
+        cdef Queues queues = self.queues
         cdef const double* shifted
         cdef const double* rows
-        cdef const double* own
+        cdef const double* controls = self.controls(tile)
         cdef int32_t groups[LANES]
         cdef double weight[LANES]
+        cdef double* targets[LANES]
         find_weighted(scaled, self.k_groups, groups, weight)
         if self.redraws:
             shifted = &self.rows[tile, 0, 0]
@@ -401,16 +360,35 @@ cdef class Normal(Emission):
             shifted = self.with_draws(tile, groups, weight, scratch, rng)
         else:
             shifted = self.shifted(tile, scratch)
-        rows = shifted
-        for k in range(self.k_groups if self.shift is not None else 0):
-            own = self.in_group(tile, k, shifted, scratch)
-            self.shift.accumulate(
-                tile, k, own, scaled + k * LANES, scratch + self.shift_start * FOLD
-            )
-            if self.switching is not None:
-                rows = scratch + self.blend_start
-                copy_weighted(own, scaled + k * LANES, self.p, <double*>rows)
-        enqueue_tile(self.queues, scratch, groups, rows, weight)
+        for lane in range(LANES):
+            targets[lane] = join(queues, scratch, groups[lane]) if weight[lane] > 0 else NULL
+        for lane in range(LANES):
+            if targets[lane]:
+                write_row(weight[lane], shifted + lane, p, targets[lane])
+                if q:
+                    copy_lane(controls + lane, q, targets[lane] + (1 + p) * LANES)
+        for k in range(self.k_groups):
+            if self.has_periods():
+                rows = self.in_group(k, shifted, controls, scratch)
+                self.shift.add_period(tile, k, scaled, rows, scratch + self.shift_start * FOLD)
+            self.sum_queue(queues, k, scratch)
+            scaled += LANES
+
+    cdef inline void sum_queue(self, Queues queues, Py_ssize_t k, double* scratch) noexcept nogil:
+        """Add a tile of a group's waiting rows to its partial sums, if it has so many."""
+        cdef const double* weight = leave(queues, scratch, k)
+        cdef const double* rows
+        cdef const double* controls
+        if weight:
+            controls = weight + (1 + self.p) * LANES
+            rows = self.in_group(k, weight + LANES, controls, scratch)
+            self.add_to_group(k, weight, rows, controls, scratch + queues.sums)
+
+    cdef void empty(self, Queues queues, double* scratch) noexcept nogil:
+        cdef Py_ssize_t k
+        for k in range(self.k_groups):
+            make_whole(queues, scratch, k)
+            self.sum_queue(queues, k, scratch)
 
     cdef void redraw(
         self, Py_ssize_t tile, const int32_t* groups, double* scratch, bitgen_t* rng
@@ -425,10 +403,10 @@ cdef class Normal(Emission):
         for r in range(n):
             targets[r] = join(queues, scratch, groups[incomplete[r].lane]) + LANES
         for r in range(n):
-            copy_row(rows + incomplete[r].lane, p, 1, targets[r] - LANES)
+            write_row(1, rows + incomplete[r].lane, p, targets[r] - LANES)
         self.draw_holes(tile, groups, NULL, targets, scratch, rng)
         for k in range(self.k_groups):
-            sum_if_full(queues, scratch, k)
+            self.sum_queue(queues, k, scratch)
 
     cdef inline const double* with_draws(
         self, Py_ssize_t tile, const int32_t* groups, Input weight, double* scratch, bitgen_t* rng
@@ -458,9 +436,9 @@ cdef class Normal(Emission):
         self.missing.draw(tile, groups, weight, fills, targets, scratch, stream)
 
     cdef void finish(self, double* totals, double* scratch) noexcept nogil:
-        empty_queues(self.queues, scratch)
+        self.empty(self.queues, scratch)
         if self.redraws:
-            empty_queues(self.redrawn_queues, scratch)
+            self.empty(self.redrawn_queues, scratch)
             fill(totals + self.redrawn_start, self.shift_start, 0)
         flush(scratch, totals, self.totals_size)
         forget(&self.cache, scratch)
@@ -478,8 +456,10 @@ cdef class Normal(Emission):
         cdef const double* row = &self.rows[0, 0, 0] + place(cell, self.p)
         if self.redraws and not self.missing.complete[cell]:
             return
-        enqueue(self.queues, scratch, old, row, -1)
-        enqueue(self.queues, scratch, new, row, 1)
+        write_row(-1, row, self.p, join(self.queues, scratch, old))
+        write_row(1, row, self.p, join(self.queues, scratch, new))
+        self.sum_queue(self.queues, old, scratch)
+        self.sum_queue(self.queues, new, scratch)
 
     cdef double n_rows(self, const double* totals, Py_ssize_t k) noexcept nogil:
         return totals[k * self.stride]

@@ -157,6 +157,7 @@ cdef class Sampler(Engine):
         cdef const int32_t* states = &self.states[first]
         cdef const int32_t* pivot = &self.pivot[first]
         cdef const int32_t* drawn = work.drawn
+        cdef const int32_t* groups
         cdef int32_t* changed = work.changed
         for i in range(block.n_tiles * LANES):
             changed[i] = (drawn[i] != states[i]) & (pivot[i] != PADDING)
@@ -164,14 +165,13 @@ cdef class Sampler(Engine):
         for i in range(n_changes):
             self.change(block, first + changed[i], drawn[changed[i]], work)
         work.n_changes += n_changes
-        for tile in range(block.n_tiles if self.rebuilding else 0):
-            self.add_groups(
-                block.first_tile + tile, drawn + tile * LANES, 0, work.totals, work, work.rng
-            )
-        for tile in range(block.n_tiles if self.emission.redraws else 0):
-            self.emission.redraw(
-                block.first_tile + tile, drawn + tile * LANES, work.emission_scratch, work.rng
-            )
+        # The last tiles are the likeliest to be in the emission's cache.
+        for tile in range(block.first_tile + block.n_tiles - 1, block.first_tile - 1, -1):
+            groups = drawn + (tile - block.first_tile) * LANES
+            if self.rebuilding:
+                self.add_groups(tile, groups, 0, work.totals, work, work.rng)
+            if self.emission.redraws:
+                self.emission.redraw(tile, groups, work.emission_scratch, work.rng)
 
 
 cdef inline Py_ssize_t list_flagged(int32_t* flags, Py_ssize_t size) noexcept nogil:

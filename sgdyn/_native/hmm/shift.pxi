@@ -77,20 +77,29 @@ cdef class Shift:
                 for j in range(p):
                     out[j * LANES + lane] -= values[period[lane] * p + j]
 
-    cdef void accumulate(
-        self, Py_ssize_t tile, Py_ssize_t k, Input rows, Input weight, Output partial
+    cdef void add_controls(
+        self, Py_ssize_t k, Input weight, Input rows, Input controls, Output partial
     ) noexcept nogil:
-        cdef Py_ssize_t a, lane, common = self.common_period[tile]
-        cdef const double* controls = &self.controls[tile, 0, 0] if self.q else NULL
+        """Add a tile of rows to a group's partial sums for the controls."""
+        cdef Py_ssize_t a
         cdef double weighted[LANES]
-        cdef double* sums
         for a in range(self.q):
             multiply_lanes(weight, controls + a * LANES, weighted)
             self.add(weighted, rows, controls, partial + self.row(k, self.n_periods + a) * FOLD)
-        if self.n_periods and common >= 0:
+
+    cdef void add_period(
+        self, Py_ssize_t tile, Py_ssize_t k, Input weight, Input rows, Output partial
+    ) noexcept nogil:
+        """Add one of the panel's tiles to a group's partial sums for its cells' periods."""
+        cdef Py_ssize_t a, lane, common = self.common_period[tile]
+        cdef const double* controls = &self.controls[tile, 0, 0] if self.q else NULL
+        cdef double* sums
+        if common >= 0:
             self.add(weight, rows, controls, partial + self.row(k, common) * FOLD)
-        elif self.n_periods:
+        else:
             for lane in range(LANES):
+                if weight[lane] == 0:
+                    continue
                 sums = partial + self.row(k, self.period[tile * LANES + lane]) * FOLD + lane % FOLD
                 sums[0] += weight[lane]
                 for a in range(self.p):

@@ -83,6 +83,9 @@ cdef class Student(Normal):
         cdef double inverse = 1 / self.df
         cdef double constant[LANES]
         cdef double power[LANES]
+        fill(view, LANES, 0)
+        if self.has_holes(tile):
+            self.missing.count(tile, view)
         fill(distance, size, 0)
         self.measure_observed(tile, view, 1, distance, scratch)
         self.look_up(0, view, constant)

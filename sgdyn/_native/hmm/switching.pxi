@@ -32,14 +32,14 @@ cdef class Switching:
         self.excess = allocate(self.memory, (self.n + 1) * self.p)
         self.steps = allocate(self.memory, self.n * self.p)
 
-    cdef inline const double* regressors(self, Py_ssize_t tile) noexcept nogil:
-        return &self.shift.controls[tile, self.first_control, 0]
+    cdef inline const double* regressors(self, const double* controls) noexcept nogil:
+        return controls + self.first_control * LANES
 
     cdef inline void subtract(
-        self, Py_ssize_t tile, Py_ssize_t k, Input rows, Output out
+        self, Py_ssize_t k, Input rows, Input controls, Output out
     ) noexcept nogil:
         cdef const double* slopes = self.values + k * self.n * self.p
-        subtract_fitted(rows, self.p, self.regressors(tile), self.n, slopes, out)
+        subtract_fitted(rows, self.p, self.regressors(controls), self.n, slopes, out)
 
     cdef void update(self, Normal normal, double* totals, bitgen_t* rng) noexcept nogil:
         """Maximise, or draw if `rng` is set, and turn `totals` into the new residuals'."""

@@ -4,6 +4,7 @@ Each part gives its density in *coordinates* that have no constraints, as in `pr
 """
 
 from collections.abc import Iterator
+from functools import singledispatch
 from typing import Any
 
 import numpy as np
@@ -22,14 +23,29 @@ from sgdyn.hmm.components.switching_slopes import Switching
 _SPREAD_SHARE = 0.001
 
 
-class _SlopePrior:
+class _EvenPrior:
+    """A part that treats all groups alike, and has one block of coordinates for each."""
+
+    symmetric = True
+
+    def relabelled(self, coordinates: Floats, order: Integers) -> Floats:
+        by_group = coordinates.reshape(len(coordinates), len(order), -1)
+        return by_group[:, order].reshape(coordinates.shape)
+
+
+class _SlopePrior(_EvenPrior):
     """Independent normal priors around 0 on the groups' slopes, which are their own coordinates."""
 
-    def __init__(self, prior: GroupPrior, emission: Switching, scale: Floats) -> None:
+    def __init__(
+        self, emission: Switching, prior: GroupPrior, center: Floats, scale: Floats
+    ) -> None:
         spread = checked_array(prior, "shift_sd", (emission.n_variables,), 0)
         units = np.outer(1 / emission.regressors.scale, scale)
         self.precision = ((np.ones_like(units) if prior.standardize else units) / spread) ** 2
         self.k_groups, self.size = emission.k_groups, emission.extra_places.size
+
+    def compiled(self) -> dict[str, Any]:
+        return {"slope_precision": self.precision}
 
     def coordinates(self, values: Floats) -> Floats:
         return values
@@ -44,14 +60,17 @@ class _SlopePrior:
         return (np.log(self.precision / (2 * np.pi)).sum() - squares @ self.precision.ravel()) / 2
 
 
-class _LevelPrior:
+class _LevelPrior(_EvenPrior):
     """Dirichlet priors, whose coordinates are the log-odds against each variable's first level."""
 
-    def __init__(self, prior: GroupPrior, levels: Categorical) -> None:
+    def __init__(self, levels: Categorical, prior: GroupPrior) -> None:
         self.count, self.levels = float(checked_array(prior, "level_counts", (), 0)), levels
         self._is_free = levels.sources >= 0
         self.size, widths = int(self._is_free.sum()), np.array(levels.widths)
         self._constant = (gammaln(widths * self.count) - widths * gammaln(self.count)).sum()
+
+    def compiled(self) -> dict[str, Any]:
+        return {"level_count": self.count}
 
     def coordinates(self, values: Floats) -> Floats:
         levels = self.levels
@@ -76,6 +95,18 @@ class _LevelPrior:
         return self._constant + self.count * self._logs(coordinates).sum(axis=-1)
 
 
+@singledispatch
+def _prior_of(layer: Emission, prior: GroupPrior, center: Floats, scale: Floats) -> Any:
+    """Return the prior on what one layer of an emission adds. `SUPPORT` admits no other layers."""
+    raise NotImplementedError(type(layer).__name__)
+
+
+_prior_of.register(Normal, NormalPrior)
+_prior_of.register(Switching, _SlopePrior)
+_prior_of.register(Categorical, lambda layer, prior, *units: _LevelPrior(layer, prior))
+_prior_of.register(Mixed, lambda layer, prior, *units: _LevelPrior(layer.levels, prior))
+
+
 def _layers(emission: Emission) -> Iterator[tuple[Emission, Integers]]:
     """Yield an emission and each one inside it, with the places of the groups' values it adds."""
     places = np.arange(emission.size)
@@ -97,31 +128,19 @@ class EmissionPrior:
         self, prior: GroupPrior, emission: Emission, center: Floats, scale: Floats
     ) -> None:
         center, scale = center[: emission.n_numeric], scale[: emission.n_numeric]
-        self.emission, self._compiled = emission, CompiledPrior()
-        self.normal: NormalPrior | None = None
-        self._parts: list[tuple[Any, Integers]] = []
-        for layer, places in _layers(emission):
-            part: Any
-            if isinstance(layer, Normal):
-                part = self.normal = NormalPrior(prior, layer, center, scale)
-                self.normal_places = places
-            elif isinstance(layer, Switching):
-                part = _SlopePrior(prior, layer, scale)
-                self._compiled = self._compiled._replace(slope_precision=part.precision)
-            else:
-                assert isinstance(layer, Mixed | Categorical)  # `SUPPORT` lets no other be sampled.
-                part = _LevelPrior(prior, layer.levels if isinstance(layer, Mixed) else layer)
-                self._compiled = self._compiled._replace(level_count=part.count)
-            self._parts.append((part, places))
+        self.emission = emission
+        self._parts: list[tuple[Any, Integers]] = [
+            (_prior_of(layer, prior, center, scale), places) for layer, places in _layers(emission)
+        ]
+        innermost, self.normal_places = self._parts[-1]
+        self.normal: NormalPrior | None = innermost if emission.n_numeric else None
         *self._cuts, self.size = np.cumsum([part.size for part, _ in self._parts]).tolist()
-        self.symmetric = self.normal.symmetric if self.normal else True
+        self.symmetric = all(part.symmetric for part, _ in self._parts)
 
     def compile(self, shift_precision: Floats | None) -> CompiledPrior:
         """Return the arrays that the compiled emission takes."""
-        if not self.normal:
-            return self._compiled
-        normal, _, df, *_ = self.normal.compile(shift_precision)
-        return self._compiled._replace(normal=normal, shift_precision=shift_precision, df=df)
+        fields = {name: own for part, _ in self._parts for name, own in part.compiled().items()}
+        return CompiledPrior(shift_precision=shift_precision, **fields)
 
     def move_inside(self, values: Floats) -> None:
         """Move a maximum off the edge of the parameter space, where no chain can start."""
@@ -148,14 +167,8 @@ class EmissionPrior:
 
     def relabelled(self, coordinates: Floats, order: Integers) -> Floats:
         """Return the coordinates after old group `order[k]` becomes group k."""
-        return np.hstack(
-            [
-                part.relabelled(piece, order)
-                if isinstance(part, NormalPrior)
-                else piece.reshape(len(piece), len(order), -1)[:, order].reshape(piece.shape)
-                for part, _, piece in self._pieces(coordinates)
-            ]
-        )
+        pieces = self._pieces(coordinates)
+        return np.hstack([part.relabelled(piece, order) for part, _, piece in pieces])
 
     def log_density(self, coordinates: Floats) -> Floats:
         """Return each group's log prior density, for rows of coordinates."""

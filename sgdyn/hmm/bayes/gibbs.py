@@ -32,6 +32,13 @@ DEFAULT_DRAWS = 2500  # from each of the four chains, so 10,000 in all
 _SWEEPS_PER_JUMP, _OPERATIONS_PER_JUMP = 20, 1e7
 # The maxima that get a first look may cost this many operations for one sweep of each.
 _SCREENING_OPERATIONS = 5e7
+# However large the panel a few get that look, and however small, no more than three times the
+# pilots that `mode_jumps` then runs.
+_FEWEST_SCREENED, _MOST_SCREENED = 4, 48
+# A maximum this far below the best in log-likelihood gets none. The gap is wide because the prior
+# and a mode's volume can overturn a large lead.
+_HOPELESS = 100
+_RANDOM_STARTS = 8  # Without any maximum, twice the default chains, so that pilots have a choice.
 # No chain starts in a mode whose log-mass is this far below the largest: under 2% of its mass.
 _MINOR = 4.0
 # Thinning aims at this autocorrelation, within limits on the sweeps a draw and on all operations.
@@ -116,14 +123,15 @@ def find_starts(
         starts = Starts(likelihood)
         return [
             likelihood.in_standard_order(starts.in_order(starts.scattered(rng).values))
-            for _ in range(8)
+            for _ in range(_RANDOM_STARTS)
         ]
     if likelihood.emission.resists_outliers or likelihood.rule.masked:
         # Chains would otherwise jump to a higher maximum that gives a group to the outliers, or
         # that has the groups in another order than the mask is for.
         modes = [mode for mode in modes if mode.thin == modes[0].thin]
-    most = int(np.clip(_SCREENING_OPERATIONS / likelihood.pass_cost, 4, 48))
-    near = [mode for mode in modes[:most] if mode.loglike > modes[0].loglike - 100]
+    affordable = _SCREENING_OPERATIONS / likelihood.pass_cost
+    most = int(np.clip(affordable, _FEWEST_SCREENED, _MOST_SCREENED))
+    near = [mode for mode in modes[:most] if mode.loglike > modes[0].loglike - _HOPELESS]
     maxima = [likelihood.in_standard_order(mode.values) for mode in near]
     if likelihood.is_misordered(maxima[0]):  # No maximum has the order that the mask is for.
         maxima = list(map(Starts(likelihood).in_order, maxima))
@@ -157,7 +165,7 @@ def sample(
     plan = _ChainSetup(posterior, pivot, jumps, threads_per_chain, progress)
 
     def advance(positions: list[Floats], n_draws: int, thin: int) -> Floats:
-        # One array for all chains, since on a small panel a second copy takes a tenth of the time.
+        # One array for all chains, since on a small panel a copy would add a tenth to the time.
         drawn = np.empty((chains, n_draws, posterior.size))
         tasks = zip(positions, rng.spawn(chains), map(_Room, drawn), strict=True)
         for chain, filled in enumerate(run_tasks(partial(_run_chain, plan, thin), tasks, n_jobs)):

@@ -15,7 +15,7 @@ from scipy.special import gammaln, multigammaln
 
 from sgdyn._base.types import Floats, Integers
 from sgdyn.hmm.components.choice import SLOPE_SD
-from sgdyn.hmm.components.emission import CompiledPrior, Emission
+from sgdyn.hmm.components.emission import Emission
 from sgdyn.hmm.components.normal import Normal
 from sgdyn.hmm.components.student import LEAST_DF
 
@@ -126,7 +126,7 @@ class NormalPrior:
     and any log(df - 1). A diagonal covariance takes the inverse Wishart's marginal variances.
     """
 
-    def __init__(self, prior: GroupPrior, emission: Normal, center: Floats, scale: Floats) -> None:
+    def __init__(self, emission: Normal, prior: GroupPrior, center: Floats, scale: Floats) -> None:
         k, p = emission.k_groups, emission.n_variables
         if prior.standardize:
             center, scale = np.zeros(p), np.ones(p)
@@ -164,11 +164,11 @@ class NormalPrior:
         self._covariance_constant = df / 2 * log_scale - log_gamma + p * np.log(2)
         self._mean_constant = np.linalg.slogdet(self.precision / (2 * np.pi))[1] / 2
 
-    def compile(self, shift_precision: Floats | None) -> CompiledPrior:
-        """Return the arrays that the compiled emission takes."""
+    def compiled(self) -> dict[str, Any]:
+        """Return this part's fields of a `CompiledPrior`."""
         pull = np.einsum("kij,kj->ki", self.precision, self.mean)
         parts = pull, self.emission.pack(self.precision), self.df, self.emission.pack(self.scale)
-        return CompiledPrior(tuple(map(np.ascontiguousarray, parts)), shift_precision, self.tail)
+        return {"normal": tuple(map(np.ascontiguousarray, parts)), "df": self.tail}
 
     def _tail_dfs(self, values: Floats) -> Floats:
         """View the degrees of freedom, if there are any."""
@@ -228,8 +228,8 @@ class NormalPrior:
         return by_mean + by_covariance / sharing + by_df.sum(axis=-1) / self.emission.k_groups
 
 
-class LinearPrior:
-    """Independent normal priors around 0, on the shift's values or on the groups' own slopes.
+class ShiftPrior:
+    """Independent normal priors around 0, on the time effects and the controls' slopes.
 
     The values are at `places` among the model's. Those at `free` among them are the coordinates,
     and `balance` says how the others follow, as when the time effects must average 0.
@@ -260,7 +260,7 @@ class LinearPrior:
         return self._constant - values[:, self.places] ** 2 @ self.precision / 2
 
 
-def shift_prior(prior: GroupPrior, emission: Emission, scale: Floats) -> LinearPrior | None:
+def shift_prior(prior: GroupPrior, emission: Emission, scale: Floats) -> ShiftPrior | None:
     """Return the prior on the shift, if there is one, given the variables' scale."""
     if not (shift := emission.shift):
         return None
@@ -269,7 +269,7 @@ def shift_prior(prior: GroupPrior, emission: Emission, scale: Floats) -> LinearP
         (1 if prior.standardize else shift.factors(scale[: emission.n_numeric])) / spread
     ) ** 2
     places = slice(emission.groups_size, emission.size)
-    return LinearPrior(places, precision, np.flatnonzero(shift.is_free), shift.balance)
+    return ShiftPrior(places, precision, np.flatnonzero(shift.is_free), shift.balance)
 
 
 def alike(by_group: Floats) -> bool:

@@ -1,6 +1,6 @@
 """Standardised rows in the tiles that the kernels read; `_native/hmm/layout.pxi` has the terms."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -135,25 +135,27 @@ class TiledPanel:
         live, seen = (step_of_cell >= 0).astype(float), self.by_cell(self.observed.astype(float))
         self.native = hmm_kernels.TileLayout(blocks, part_starts, step_of_cell, live, seen)
 
-    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
-        return type(self), self._arguments(self.rows(slice(None)), self.controls, self.feedback)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **self._arguments(self.rows(slice(None)))), ()
 
-    def _arguments(
-        self, by_step: Floats, controls: Floats, feedback: tuple[Feedback, ...]
-    ) -> tuple[Any, ...]:
+    def _arguments(self, by_step: Floats) -> dict[str, Any]:
         """Return the constructor's arguments for the same chains, given rows for all steps."""
-        steps, chains = np.flatnonzero(self.observed), (self.lengths, self.first_periods)
-        by_firm = self.starters, self.horizons
-        return (
-            by_step[steps],
-            steps,
-            *chains,
-            controls,
-            self.covariates,
-            *by_firm,
-            feedback,
-            self.entrants,
-        )
+        steps = np.flatnonzero(self.observed)
+        return {
+            "rows": by_step[steps],
+            "steps": steps,
+            "lengths": self.lengths,
+            "first_periods": self.first_periods,
+            "controls": self.controls,
+            "covariates": self.covariates,
+            "starters": self.starters,
+            "horizons": self.horizons,
+            "feedback": self.feedback,
+            "entrants": self.entrants,
+        }
+
+    def _with(self, by_step: Floats, **changes: Any) -> Self:
+        return type(self)(**self._arguments(by_step) | changes)
 
     def first_columns(self, count: int) -> Self:
         """Return the same chains with the first `count` variables, such as the numeric ones."""
@@ -161,8 +163,8 @@ class TiledPanel:
             return self
         if count not in self._first_columns:
             feedback = tuple(each for each in self.feedback if each.variable < count)
-            arguments = self._arguments(self.rows(slice(None))[:, :count], self.controls, feedback)
-            self._first_columns[count] = type(self)(*arguments)
+            rows = self.rows(slice(None))[:, :count]
+            self._first_columns[count] = self._with(rows, feedback=feedback)
         return self._first_columns[count]
 
     def level_tiles(self, count: int) -> Floats:
@@ -261,13 +263,11 @@ class TiledPanel:
         controls = self.controls
         if self.feedback:
             controls = self.controls_after(by_step, np.arange(self.n_steps))
-        return type(self)(*self._arguments(by_step, controls, self.feedback))
+        return self._with(by_step, controls=controls)
 
     def with_covariates(self, by_step: Floats) -> Self:
         """Return the same rows and chains with other transition covariates."""
-        arguments = self._arguments(self.rows(slice(None)), self.controls, self.feedback)
-        arguments = *arguments[:5], by_step, *arguments[6:]
-        return type(self)(*arguments)
+        return self._with(self.rows(slice(None)), covariates=by_step)
 
     def with_lengths(self, lengths: Integers) -> Self:
         """Return the same firms, with chains cut short or lengthened by repeating the last step."""
@@ -285,19 +285,18 @@ class TiledPanel:
 
     def _of_steps(self, steps: Integers, lengths: Integers, horizons: Integers) -> Self:
         kept, starts = np.flatnonzero(self.observed[steps]), steps[np.cumsum(lengths) - lengths]
-        chains: tuple[Integers, Integers] = lengths, self.period_of_step[starts]
-        by_step: tuple[Floats, Floats] = self.controls[steps], self.covariates[steps]
-        starters: Floats = self.starters[self.firm_of_step[starts]]
-        rows = self.rows(steps[kept])
+        firms = self.firm_of_step[starts]
         return type(self)(
-            rows,
-            kept,
-            *chains,
-            *by_step,
-            starters,
-            horizons,
-            self.feedback,
-            self.entrants[self.firm_of_step[starts]],
+            rows=self.rows(steps[kept]),
+            steps=kept,
+            lengths=lengths,
+            first_periods=self.period_of_step[starts],
+            controls=self.controls[steps],
+            covariates=self.covariates[steps],
+            starters=self.starters[firms],
+            horizons=horizons,
+            feedback=self.feedback,
+            entrants=self.entrants[firms],
         )
 
     def select(self, firms: Integers) -> Self:
