@@ -40,8 +40,8 @@ class TermTests(PrintsSummary, WaldTestResults):
         df = "df_num" if self.distribution == "F" else "df"
         frame = self.table.rename(columns={"df_constraint": df})
         notes = [
-            "A blank term is held, is fixed by the constraints, or is beyond what the clusters can "
-            "test, as their own dummies are."
+            "A blank term is held, is fixed by the constraints, or is beyond what the clusters or "
+            "resamples can test, as the clusters' own dummies are."
         ]
         table = hypothesis_table(frame, "Wald tests that a term is 0", self.distribution)
         return Summary([table], notes * int(frame["statistic"].isna().any()))
@@ -126,14 +126,15 @@ def _test(record: FitRecord, wald_test: ZeroTest, matrix: Floats) -> tuple[float
         matrix = axes[:, sizes > _ROUNDING].T @ left
     if not 0 < len(matrix) <= record.errors.df or np.isnan(record.directions).any():
         return np.nan, np.nan, len(matrix)
-    if record.errors.n_clusters and _lacks_variance(record, matrix):
+    rests_on_few = record.errors.n_clusters or record.errors.cov_type == "bootstrap"
+    if rests_on_few and _lacks_variance(record, matrix):
         return np.nan, np.nan, len(matrix)
     test: Any = wald_test(matrix)
     return float(test.statistic), float(test.pvalue), len(matrix)
 
 
 def _lacks_variance(record: FitRecord, matrix: Floats) -> bool:
-    """Tell whether the clusters leave part of a hypothesis no variance, as with their dummies."""
+    """Tell whether too few clusters or resamples leave part of a hypothesis no variance."""
     moves = matrix @ record.directions.T
     errors = np.linalg.norm(moves, axis=1)
     if (errors <= _NO_VARIANCE * np.abs(matrix @ record.params)).any():
