@@ -16,7 +16,7 @@ from numpy.random.c_distributions cimport (
     random_standard_normal,
     random_standard_uniform,
 )
-from scipy.special.cython_special cimport gammainc, gammaincc, gammaln, ndtri, psi
+from scipy.special.cython_special cimport gammaincc, gammaln, ndtri, psi
 
 from sgdyn._native.vecmath cimport Bits, Input, Output, exp_in_range, vlog
 
@@ -52,3 +52,4 @@ include "hmm/categorical.pxi"
 include "hmm/joint.pxi"
 include "hmm/information.pxi"
 include "hmm/mixtures.pxi"
+include "hmm/histories.pxi"
