@@ -164,7 +164,8 @@ def time_calls(builders, rng):
     plots = {name: getattr(result, name) for name in PLOTS}
     if model.kernel != "independent":
         plots["plot_correlation"] = partial(result.plot_correlation, "x1")
-        plots["plot_dependence"] = result.plot_dependence
+        if not any(name.startswith("omega") for name in result.held):
+            plots["plot_dependence"] = result.plot_dependence
     for name, plot in plots.items():
         watch.time_plot(name, plot)
     nrep = 4 if len(counts) > 20_000 else 20

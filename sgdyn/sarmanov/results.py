@@ -187,7 +187,7 @@ class SarmanovResults(Results, kind="sarmanov"):
         """
         spec, record = self._spec, self._record
         if not self._has_likelihood_ratio:
-            return slopes_pvalue(spec, record, self.wald_test, lambda: self.model.observed.rows)
+            return slopes_pvalue(*self._for_term_tests(), lambda: self.model.observed.rows)
         df = record.n_free - len(spec.parameters.blocks)
         return float(chdtrc(df, np.maximum(self.llr, 0))) if df else np.nan
 
@@ -292,8 +292,10 @@ class SarmanovResults(Results, kind="sarmanov"):
         extra = [(name, np.atleast_2d(matrix)) for name, matrix in extra_constraints or ()]
         if any(matrix.shape[1] != len(self.params) for _, matrix in extra):
             raise ValueError(f"extra_constraints take matrices of {len(self.params)} columns.")
-        fitted = self._spec, self._record, self.wald_test
-        return term_tests(*fitted, skip_single, extra, combine_terms or ())
+        return term_tests(*self._for_term_tests(), skip_single, extra, combine_terms or ())
+
+    def _for_term_tests(self) -> tuple[CountSpec, FitRecord, Callable[..., ContrastResults]]:
+        return self._spec, replace(self._record, directions=self._directions), self.wald_test
 
     def _test_along_step(
         self, name: str, hypotheses: Any, **options: Any

@@ -39,7 +39,8 @@ class Guards:
         """Return the constraints that are nearest to failing, under either sign of dependence."""
         # Constraints of equal value are taken for one. At the estimate all that bind are 0, so they
         # are compared just beside it.
-        likelihood, x = self._likelihood, self._x * (1 + _ASIDE * np.sin(np.arange(len(self._x))))
+        likelihood, uneven = self._likelihood, np.sqrt(1 + np.arange(len(self._x)))
+        x = self._x + _ASIDE * uneven * (1 + np.abs(self._x))
         n_corners, found = 2 ** len(likelihood.equations), []
         for rows in np.array_split(self.rows, -(-len(self.rows) // likelihood.most_chunk_rows)):
             chunk = likelihood.on_rows(rows)

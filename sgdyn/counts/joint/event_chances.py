@@ -300,10 +300,13 @@ def _by_batches(
     """Hand `add_up` each batch of rows with its boxes, in which the count `summed` is one value."""
     law = law.without_derivatives()
     linked = {k for part in event.comparisons if len(counts_in(part)) > 1 for k in counts_in(part)}
+    free = [k for k in (linked | {summed}) - {*known} if k is not None]
+    variances = {k: law.margins[k].variance() for k in free}
+    rivals = [variances[k] for k in free if k != summed]
+    narrowest = np.argmin(rivals, axis=0) if rivals else np.zeros(len(law), np.intp)
     lengths = {
-        k: min(_PANEL_DEVIATIONS * np.sqrt(law.margins[k].variance().mean()) + 10, _TERMS_PER_SUM)
-        for k in (linked | {summed}) - {None, *known}
-        if k is not None
+        k: min(_PANEL_DEVIATIONS * np.sqrt(variance.mean()) + 10, _TERMS_PER_SUM)
+        for k, variance in variances.items()
     }
     boxes = np.prod(sorted(lengths.values())[: len(lengths) - bool(linked - {summed, *known})])
     n_counts = len({*counts_in(event), *known, summed} - {None})
@@ -311,24 +314,27 @@ def _by_batches(
     if integrates(law, n_counts):
         limit, batch = MOST_INTEGRALS, _BOXES_PER_BATCH // 8
 
-    def attempt(rows: Integers, least_chance: Floats | float) -> _Boxes:
+    def attempt(rows: Integers, least_chances: Floats) -> _Boxes:
+        # A sum runs over the narrowest count, which need not be the same in all rows.
+        groups = (np.flatnonzero(narrowest[rows] == k) for k in np.unique(narrowest[rows]))
+        return _Boxes.joined([in_group(rows[at], least_chances[at]).of(at) for at in groups])
+
+    def in_group(rows: Integers, least_chance: Floats) -> _Boxes:
         some, given = replace(law.take(rows), n_jobs=1), {k: y[rows] for k, y in known.items()}
         log_unit: Floats = np.zeros(len(rows))
         if given:
             log_unit = some.select(list(given)).logpmf(list(given.values()))
         log_left_out = LOG_NEGLIGIBLE + log_unit + np.log(least_chance)
         share = min(limit * n_batch / len(law), _MOST_BOXES_AT_ONCE)
-        summation, points = (
-            _Summation(some, event, log_unit, log_left_out, share),
-            np.arange(len(rows)),
-        )
+        summation = _Summation(some, event, log_unit, log_left_out, share)
+        points = np.arange(len(rows))
         if summed is None:
             return summation.boxes(points, given)
         return summation.summed(points, given, summed, degree=2)
 
     def on_batch(part: slice) -> Floats:
         rows = np.arange(*part.indices(len(law)))
-        boxes = attempt(rows, 1.0)
+        boxes = attempt(rows, np.ones(len(rows)))
         chances = boxes.totals(len(rows))
         if lengths and len(rare := np.flatnonzero(chances < _RARE)):
             further = attempt(rows[rare], np.maximum(chances[rare], _LEAST_CHANCE)).of(rare)

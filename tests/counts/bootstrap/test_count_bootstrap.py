@@ -14,6 +14,7 @@ import sgdyn
 from sgdyn import SarmanovCount
 from sgdyn._base.parallel import Progress
 from sgdyn._base.uncertainty import INTERVALS, Uncertainty
+from sgdyn.counts.bootstrap.guards import Guards
 from sgdyn.counts.bootstrap.stack import Reweighting, Simulation
 from sgdyn.counts.fit.dependence import measure_dependence
 from sgdyn.sarmanov.inference.count_resampler import METHODS, CountResampler
@@ -409,3 +410,12 @@ def test_the_bootstrap_takes_the_fits_workers_by_default(monkeypatch, asked, exp
     counts = np.random.default_rng(0).poisson(3, 60)
     SarmanovCount(counts, family="poisson").fit(n_jobs=3).bootstrap(10, **asked)
     assert used == [expected]
+
+
+def test_constraints_that_tie_at_the_estimate_are_all_watched():
+    likelihood = tariffs(family="poisson").observed.likelihood
+    x = np.zeros(likelihood.parameters.size)  # both years have the same means
+    x[-1] = 1
+    guards = Guards(likelihood, x, constrain=True)
+    rows, corners = np.divmod(guards.watch(x[None], x[None])[0], 4)
+    assert len({*zip(rows, corners, strict=True)}) == 2 * 4

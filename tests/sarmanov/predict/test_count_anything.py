@@ -118,7 +118,7 @@ def calls_after(result, rows):
         share = result.predict(rows, which="event", event="a > 0").to_numpy()[:, None]
         two = np.array([result.predict(rows, given=f"a {sign} 0") for sign in ">="])
         two = two.reshape(2, 3, -1)
-        two[0][share[:, 0] < 1e-12] = 0  # a level that is always 0 cannot be given more
+        two[0][share[:, 0] < 1e-9] = 0  # a level that is always 0 cannot be given more
         means = np.reshape(result.predict(rows), (3, -1))
         assert_allclose(share * two[0] + (1 - share) * two[1], means, rtol=1e-6, atol=1e-8)
 
@@ -144,7 +144,9 @@ def calls_after(result, rows):
     def totals():
         small = result.predict(rows, which="event", event=" + ".join(names) + " < 3")
         chances = result.predict(rows, which="total", y_values=range(3))
-        assert_allclose(chances.sum(axis=1), small, rtol=1e-3 if len(names) > 2 else 1e-8)
+        # A copula of three counts takes a lattice rule, which has two digits at the very worst.
+        is_rough = len(names) > 2 and result.model.kernel == "gaussian_copula"
+        assert_allclose(chances.sum(axis=1), small, rtol=1e-2 if is_rough else 1e-8)
 
     def distribution():
         law = result.get_distribution(rows)

@@ -73,7 +73,7 @@ def test_jets_match_differences(model):
         assert_exact(Predictor(spec, rows, **question), params)
 
 
-@pytest.mark.parametrize("mean", [300, 1e6])
+@pytest.mark.parametrize("mean", [300, pytest.param(1e6, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kernel", ["gaussian_copula", "rank"])
 def test_jets_at_means_whose_sums_skip_most_terms(kernel, mean):
     spec, rows, params = model_at(kernel, "negbin", INFLATED, mean)
