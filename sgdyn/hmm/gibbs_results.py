@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import pandas as pd
 
-from sgdyn._base.parallel import Progress, thread_map
+from sgdyn._base.parallel import Progress
 from sgdyn._base.randomness import as_generator
 from sgdyn._base.saving import State
 from sgdyn._base.types import Floats, Integers, Seed
-from sgdyn.hmm.analysis import quantities
-from sgdyn.hmm.bayes.emission_prior import EmissionPrior
+from sgdyn.hmm.analysis import mixing, quantities
 from sgdyn.hmm.bayes.gibbs import DEFAULT_DRAWS, GibbsRecord
 from sgdyn.hmm.bayes.marginal_likelihood import MarginalLikelihood, bridge
 from sgdyn.hmm.bayes.posterior import Posterior
@@ -22,11 +21,11 @@ from sgdyn.hmm.bayes.prior import GroupPrior
 from sgdyn.hmm.bayes.widening import widen_limits, widen_rule
 from sgdyn.hmm.data.tiles import evenly_spaced
 from sgdyn.hmm.homogeneity import HomogeneityTest
-from sgdyn.hmm.mle import covariance, sandwich, time_profile
+from sgdyn.hmm.mle import covariance, sandwich
 from sgdyn.hmm.mle.clusters import stretch
 from sgdyn.hmm.mle.covariance import Covariance
 from sgdyn.hmm.report import group_plots
-from sgdyn.hmm.report.group_tables import group_label
+from sgdyn.hmm.report.prior_notes import prior_notes
 from sgdyn.hmm.results import KEPT_BY_ALL, GroupResults
 
 if TYPE_CHECKING:
@@ -34,9 +33,6 @@ if TYPE_CHECKING:
 
 # The usual limits for rank-normalised R-hat and the effective sample size of four chains
 MOST_R_HAT, LEAST_EFFECTIVE_DRAWS = 1.01, 400
-# Time effects mix alike, so of more than the first number the second stand for all.
-_MOST_JUDGED_EFFECTS, _JUDGED_EFFECTS = 500, 50
-_LARGEST_PRIOR_SHARE = 0.25  # of a group's variance, before the summary says so
 
 
 class GibbsResults(GroupResults, kind="groups-gibbs"):
@@ -60,6 +56,7 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
     """
 
     _KEPT_WITHOUT_DATA = (*KEPT_BY_ALL, "_n_averaged", "_widening")
+    _CODECS: ClassVar = {"_widening": (sandwich.Widening.to_saved, sandwich.Widening.from_saved)}
     is_bayesian = True
 
     def __init__(self, model: Any, record: GibbsRecord) -> None:
@@ -134,8 +131,7 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
         return pd.Series(eta, self.model.groups, name="eta")
 
     @cached_property
-    def _widening(self) -> tuple[Floats, Covariance] | None:
-        """What clustering multiplies each value's spread by, and the correlations that it gives."""
+    def _widening(self) -> sandwich.Widening | None:
         if not self._support:
             return None
         return sandwich.posterior_widening(self._likelihood, self._pooled, self._cluster_shares)
@@ -144,7 +140,7 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
         """Return how many times as wide as the posterior's each value's interval is."""
         if not self._widening:
             return np.ones(len(self._values))
-        return np.maximum(self._widening[0] * stretch(self._value_df, alpha), 1)
+        return np.maximum(self._widening.factors * stretch(self._value_df, alpha), 1)
 
     @cached_property
     def _value_covariance(self) -> Covariance:
@@ -152,7 +148,7 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
             return covariance.of_draws(self._pooled)
         # Tests take Student's quantile themselves, so the errors leave it out.
         factors = self._factors() / stretch(self._value_df)
-        return self._widening[1].scaled(self._pooled.std(axis=0, ddof=1) * factors)
+        return self._widening.correlations.scaled(self._pooled.std(axis=0, ddof=1) * factors)
 
     def _value_limits(self, alpha: float) -> Floats:
         if (key := f"limits {alpha}") not in self._cache:
@@ -160,7 +156,7 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
             if self._widening:
                 parts = self._emission, self._rule
                 limits = widen_limits(*parts, limits, self._values, self._factors(alpha))
-                added = self._pooled.var(axis=0) * (self._widening[0] ** 2 - 1)
+                added = self._pooled.var(axis=0) * (self._widening.factors**2 - 1)
                 limits[1] *= sandwich.skew_factors(parts[0], self._values, added, alpha)
             self._cache[key] = self._parameters.natural(limits)
         return self._cache[key]
@@ -194,58 +190,29 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
     def _weigh_differences(self, differences: Floats) -> dict[str, Floats]:
         return {"probability": (differences > 0).mean(axis=0)}
 
-    def _positions(self, covariances: bool) -> Integers:
-        """Return where the estimated values are, with or without the covariances."""
-        emission, rule = self._emission, self._rule
-        positions = np.arange(emission.size + rule.size)
-        chosen = emission.headline
-        if covariances:
-            chosen = np.flatnonzero(emission.sources == positions[: emission.size])
-        estimated = rule.table(positions)[rule.free_rows][rule.is_estimated[rule.free_rows]]
-        return np.r_[chosen, emission.size + rule.free_coefficients, estimated]
-
-    def _diagnose(self, positions: Integers, statistics: tuple[str, ...]) -> pd.DataFrame:
-        from arviz_stats.base import array_stats
-
-        def diagnose(position: int) -> list[float]:
-            series = np.ascontiguousarray(self._draws[..., position])
-            # R-hat needs two chains, so a lone one is compared with itself, half against half.
-            halves = series if len(series) > 1 else series[:, series.size % 2 :].reshape(2, -1)
-            compute = {
-                "r_hat": lambda: array_stats.rhat(halves),
-                "ess_bulk": lambda: array_stats.ess(series, method="bulk"),
-                "ess_tail": lambda: array_stats.ess(series, method="tail", prob=(0.05, 0.95)),
-            }
-            return [float(compute[name]()) for name in statistics]
-
-        # Short chains would only make the threads wait for each other.
-        n_jobs = self._n_jobs if len(self._pooled) > 4000 else 1
-        with thread_map(n_jobs, len(positions)) as mapper:
-            return pd.DataFrame(mapper(diagnose, positions), positions, statistics)
-
-    def diagnostics(self, covariances: bool = True) -> pd.DataFrame:
+    def diagnostics(self, covariances: bool = True, *, disp: bool | None = None) -> pd.DataFrame:
         """Check the chains by rank-normalised split R-hat and effective sample sizes.
 
         Parameters
         ----------
         covariances : bool, default True
             Whether to include the covariances beside the means and the probabilities.
+        disp : bool, optional
+            Whether to show progress.
 
         Returns
         -------
         DataFrame
             Columns ``r_hat``, ``ess_bulk`` and ``ess_tail``, with one row a quantity.
         """
-        table = self._diagnose(self._positions(covariances), ("r_hat", "ess_bulk", "ess_tail"))
+        positions = mixing.estimated(self._spec, covariances)
+        table = mixing.diagnose(self._draws, positions, mixing.STATISTICS, self._n_jobs, disp)
         return table.set_axis(pd.Index(self._spec.value_names)[table.index])
 
     @cached_property
     def _mixing(self) -> pd.DataFrame:
-        times = time_profile.time_places(self._emission)
-        every = len(times) // _JUDGED_EFFECTS if len(times) > _MOST_JUDGED_EFFECTS else 1
-        skipped = np.setdiff1d(times, times[::every])
-        judged = np.setdiff1d(self._positions(covariances=False), skipped, assume_unique=True)
-        return self._diagnose(judged, ("r_hat", "ess_bulk"))
+        judged = mixing.judged(self._spec)
+        return mixing.diagnose(self._draws, judged, ("r_hat", "ess_bulk"), self._n_jobs, False)
 
     @property
     def converged(self) -> bool:
@@ -401,56 +368,10 @@ class GibbsResults(GroupResults, kind="groups-gibbs"):
                 f"level), to match errors clustered by {self._support.description}. `draws` are "
                 "not widened, and cov_type='nonrobust' gives their intervals."
             )
-        return facts, [*notes, *self._prior_notes()]
-
-    def _prior_notes(self) -> Iterator[str]:
-        """Say where the prior, and not the data, has decided the groups."""
-        sample = self._sample
-        whole = EmissionPrior(self.prior, self._emission, sample.center, sample.scale)
-        if (prior := whole.normal) is None:
-            return
-        emission, values = prior.emission, self._values[whole.normal_places]
-        spread = np.sqrt(1 + np.einsum("kii->ki", np.linalg.inv(prior.precision)))
-        if (distances := (abs(prior.mean) / spread).max(axis=0)).max() > 5:
-            units = "standard deviations" if self.prior.standardize else "the data's units"
-            yield (
-                f"The prior's mean of {sample.variables[distances.argmax()]} is far from all the "
-                f"data. It was read in {units}; see `standardize`."
-            )
-        tied = emission.covariance == "tied"
-        rows = np.full(emission.k_groups, sample.n_rows) if tied else self._sizes
-        # A variance's posterior mean is its scatter, the prior's scale included, over this.
-        divisor = prior.df + rows - emission.n_variables - 1
-        scatter = emission.variances(values) * divisor[:, None]
-        shares = np.einsum("kii->ki", prior.scale) / scatter
-        shares[rows < 2 * emission.least_rows] = 0
-        if (share := min(shares.max(), 1)) > _LARGEST_PRIOR_SHARE:
-            k, j = np.unravel_index(shares.argmax(), shares.shape)
-            yield (
-                f"The prior supplies {share:.0%} of the variance of {sample.variables[j]} in "
-                f"{group_label(self.model.groups[k])}, and so shapes the groups. Take logarithms "
-                "of a skewed variable, or lower the prior's cov_scale, and compare with fit()."
-            )
+        return facts, [*notes, *prior_notes(self._spec, self.prior, self._values, self._sizes)]
 
     def _state(self) -> State:
         return super()._state() | {"fit": self._record._asdict() | {"prior": vars(self.prior)}}
-
-    def _computed(self) -> State:
-        computed = super()._computed()
-        if widening := computed.get("_widening"):
-            computed["_widening"] = widening[0], widening[1].to_saved()
-        return computed
-
-    @classmethod
-    def restore(cls, version: int, state: State) -> Self:
-        """Rebuild a result from its saved state.
-
-        :meta private:
-        """
-        result = super().restore(version, state)
-        if saved := vars(result).get("_widening"):
-            vars(result)["_widening"] = saved[0], covariance.from_saved(saved[1])
-        return result
 
     @classmethod
     def _from_format_1(cls, state: State) -> State:

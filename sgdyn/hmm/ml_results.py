@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from sgdyn._base.saving import State
 from sgdyn._base.types import Flags, Floats, Integers, Seed
 from sgdyn._base.uncertainty import INTERVALS
 from sgdyn.hmm import homogeneity
-from sgdyn.hmm.analysis.draws import in_batches
+from sgdyn.hmm.analysis.draws import split_rows
 from sgdyn.hmm.analysis.level_limits import level_limits
 from sgdyn.hmm.analysis.mobility import score_limit
 from sgdyn.hmm.analysis.transition_effects import Slopes
@@ -50,6 +50,7 @@ class MLResults(GroupResults, kind="groups-ml"):
     """
 
     _KEPT_WITHOUT_DATA = (*KEPT_BY_ML, "_value_covariance")
+    _CODECS: ClassVar = {"_value_covariance": covariance.CODEC}
     _MIRRORS_DRAWS = True
 
     def __init__(self, model: Any, record: MLRecord) -> None:
@@ -182,7 +183,7 @@ class MLResults(GroupResults, kind="groups-ml"):
     def _plausible_tables(self) -> Floats:
         count = int(np.clip(2e6 // self._rule.size, 1000, _SIMULATED_TABLES))
         scores = self._normal_scores(count, self._emission.size)
-        for batch in in_batches(scores):
+        for batch in split_rows(scores):
             batch[:] = self._tables_at(batch)
         return scores
 
@@ -352,23 +353,6 @@ class MLResults(GroupResults, kind="groups-ml"):
 
     def _state(self) -> State:
         return super()._state() | {"fit": self._record._asdict()}
-
-    def _computed(self) -> State:
-        computed = super()._computed()
-        if "_value_covariance" in computed:
-            computed["_value_covariance"] = self._value_covariance.to_saved()
-        return computed
-
-    @classmethod
-    def restore(cls, version: int, state: State) -> Self:
-        """Rebuild a result from its saved state.
-
-        :meta private:
-        """
-        result = super().restore(version, state)
-        if (saved := vars(result).get("_value_covariance")) is not None:
-            vars(result)["_value_covariance"] = covariance.from_saved(saved)
-        return result
 
     @classmethod
     def _from_format_1(cls, state: State) -> State:

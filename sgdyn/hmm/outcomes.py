@@ -273,12 +273,13 @@ def _with_variables(fit: GroupFit, rows: OutcomeRows) -> OutcomeRows | None:
 
 
 def _net_regression(
-    fit: GroupFit, rows: OutcomeRows, probabilities: Floats
+    fit: GroupFit, raw: MembershipRegression, probabilities: Floats
 ) -> MembershipRegression | None:
     """Hold the grouping variables fixed too, if that leaves the groups something to explain."""
-    if (extended := _with_variables(fit, rows)) is None:
+    if (extended := _with_variables(fit, raw.rows)) is None:
         return None
-    regression = MembershipRegression(extended, probabilities, copy=False)
+    absorb = raw.absorb if extended.steps is raw.rows.steps else None
+    regression = MembershipRegression(extended, probabilities, absorb, copy=False)
     if regression.outside_largest_cluster(regression.probabilities).min() < _LEAST_ROWS:
         return None
     enough = regression.least_variation >= _LEAST_NET_VARIANCE * len(extended.steps)
@@ -345,7 +346,7 @@ def test_outcomes(
         rows = pair_rows(panel, cluster_of_step, column, held.to_numpy(), [*factors.values()], lead)
         raw = MembershipRegression(rows, probabilities)
         _require_evidence(raw, name, fit.groups, clusters, within_firms)
-        regressions[name] = raw, _net_regression(fit, rows, probabilities)
+        regressions[name] = raw, _net_regression(fit, raw, probabilities)
     every = [each for pair in regressions.values() for each in pair if each]
 
     def refit(_: Floats, membership: Membership) -> list[Floats]:
@@ -353,8 +354,8 @@ def test_outcomes(
 
     with single_threaded_blas():
         for slopes in fit.likelihood.at_each(plausible, refit):
-            for regression, own in zip(every, slopes, strict=True):
-                regression.plausible.append(own)
+            for regression, refitted in zip(every, slopes, strict=True):
+                regression.plausible.append(refitted)
 
     tests = {}
     for name, (raw, net) in regressions.items():

@@ -94,6 +94,8 @@ class GroupResults(Results):
     # Whether the second half of `_plausible` mirrors the first, and so adds nothing to a variance
     _MIRRORS_DRAWS: ClassVar[bool] = False
     _KEPT_WITHOUT_DATA, _RECORDS = KEPT_BY_ALL, _CACHED_TUPLES
+    # For those that hold a `Covariance`: the functions that make them plain data, and undo that
+    _CODECS: ClassVar[dict[str, tuple[Any, Any]]] = {}
 
     get_prediction = unsupported
 
@@ -1485,6 +1487,25 @@ class GroupResults(Results):
             )
 
         return group_columns(self._spec, summary, estimates, self.converged, which, options, errors)
+
+    def _computed(self) -> State:
+        computed = super()._computed()
+        for name, (encode, _) in self._CODECS.items():
+            if computed.get(name) is not None:
+                computed[name] = encode(computed[name])
+        return computed
+
+    @classmethod
+    def restore(cls, version: int, state: State) -> Self:
+        """Rebuild a result from its saved state, in any format so far.
+
+        :meta private:
+        """
+        result = super().restore(version, state)
+        for name, (_, decode) in cls._CODECS.items():
+            if (saved := vars(result).get(name)) is not None:
+                setattr(result, name, decode(saved))
+        return result
 
     @classmethod
     def _from_format_1(cls, state: State) -> State:

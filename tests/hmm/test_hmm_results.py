@@ -81,20 +81,23 @@ def test_names_reach_every_table_and_plot_as_text(result, banks):
         result.rename_groups(["a", "a", "b"])
 
 
-@pytest.mark.parametrize("k", [1, 2, 7])
-@pytest.mark.parametrize("dynamics", ["markov", "static", "independent", "by_period"])
-@pytest.mark.parametrize("fit", ["fit", "fit_gibbs"])
-def test_every_summary_fits_a_terminal(banks, k, dynamics, fit):
+@pytest.fixture(scope="module")
+def awkward_model(banks):
     frame = banks.set_index(["bank", "year"])[["current_ratio", "assets", "roa"]] * [1, 1e6, 1e-6]
     frame = frame.rename(columns={"roa": "a very long name of a variable that goes on and on"})
-    model = StrategicGroupHMM(frame, k, dynamics=dynamics, covariance="tied")
-    result = model.fit(starts=4)
-    if fit == "fit_gibbs":
-        result = model.fit_gibbs(30, 10, 2, start_params=result.params)
-    text = str(result.summary())
-    assert max(map(len, text.splitlines())) <= 78
-    assert "nan" not in text
-    assert result.llnull == pytest.approx(StrategicGroupHMM(frame, 1).fit().llf)
+    return StrategicGroupHMM(frame, 1, covariance="tied")
+
+
+@pytest.mark.parametrize("k", [1, 2, 7])
+@pytest.mark.parametrize("dynamics", ["markov", "static", "independent", "by_period"])
+def test_every_summary_fits_a_terminal(awkward_model, k, dynamics):
+    model = awkward_model.with_options(k_groups=k, dynamics=dynamics)
+    best = model.fit(starts=4)
+    for result in best, model.fit_gibbs(30, 10, 2, start_params=best.params):
+        text = str(result.summary())
+        assert max(map(len, text.splitlines())) <= 78
+        assert "nan" not in text
+        assert result.llnull == pytest.approx(awkward_model.fit().llf)
 
 
 def test_switch_probabilities_match_enumeration():

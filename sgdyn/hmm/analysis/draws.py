@@ -9,9 +9,9 @@ from sgdyn._base.types import Floats
 _NUMBERS_PER_BATCH = 2**16  # 0.5 MB, so that a formula's temporary arrays stay in the cache
 
 
-def in_batches(draws: Floats) -> list[Floats]:
-    """Split rows of draws into views of a few rows each."""
-    return np.array_split(draws, min(draws.size // _NUMBERS_PER_BATCH + 1, len(draws)))
+def split_rows(rows: Floats) -> list[Floats]:
+    """Split an array into views of a few rows each."""
+    return np.array_split(rows, min(rows.size // _NUMBERS_PER_BATCH + 1, len(rows)))
 
 
 def equal_tails(draws: Iterable[Floats], count: int, alpha: float) -> Floats:

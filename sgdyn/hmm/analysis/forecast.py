@@ -1,5 +1,7 @@
 """Forecasts of each firm's group and variables, for the periods after its last row."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -81,50 +83,66 @@ class Forecast:
             limits = np.array(list(mapper(quantiles, (alpha / 2, 1 - alpha / 2))))
         return limits.reshape(2, *self.periods.shape, -1)
 
-    def _carried(self, carry: Carry, means: Floats) -> tuple[Floats, Floats, Integers]:
-        """Return the corrected means, the scale of their errors, and their horizons.
+    def _in_batches(self, work: Callable[[Integers], None]) -> None:
+        """Share the positions of the firms among threads."""
+        batches = np.cumsum(self.likelihood.panel.lengths[self.firms]) // _STEPS_PER_BATCH
+        parts = np.split(np.arange(len(batches)), np.flatnonzero(np.diff(batches)) + 1)
+        with thread_map(self.likelihood.n_jobs, len(parts)) as mapper:
+            list(mapper(work, parts))
+
+    def _carried(
+        self, carry: Carry, batch: Integers, means: Floats
+    ) -> tuple[Floats, Floats, Integers]:
+        """Correct some firms' `means`; also return the scale of their errors, and their horizons.
 
         A variable is carried from the firm's last row that shows it. Where there is none, or
         nothing to carry, the horizon is 0.
         """
-        values, means = self.draws.mean(axis=0), means.copy()
-        scales, horizons = np.empty_like(means), np.empty(means.shape, dtype=int)
-        batches = np.cumsum(self.likelihood.panel.lengths[self.firms]) // _STEPS_PER_BATCH
-        for batch in np.split(np.arange(len(batches)), np.flatnonzero(np.diff(batches)) + 1):
-            panel = self.likelihood.panel.select(self.firms[batch])
-            likelihood = self.likelihood.on(panel)
-            filtered = likelihood.membership(values).filtered
-            past = history(likelihood, values, filtered)
-            shown = np.where(np.isnan(past.deviation), -1, np.arange(panel.n_steps)[:, None])
-            latest = np.maximum.reduceat(shown, panel.first_steps)
-            past, usable = past.at(latest), (latest >= 0) & (carry.horizons > 0)
-            scale = past.scale(filtered[panel.last_steps] @ carry.typical, carry.worths)
-            for step in range(means.shape[1]):
-                ahead = (panel.last_steps[:, None] - latest + step + 1) * usable
-                correction = carry.correction(past.signals(means[batch, step]), ahead)
-                means[batch, step] += np.where(usable, correction, 0)
-                scales[batch, step], horizons[batch, step] = scale, ahead
-        return means, scales, horizons
+        values, panel = self.draws.mean(axis=0), self.likelihood.panel.select(self.firms[batch])
+        likelihood = replace(self.likelihood, panel=panel, n_jobs=1)
+        filtered = likelihood.membership(values).filtered
+        past = history(likelihood, values, filtered)
+        shown = np.where(np.isnan(past.deviation), -1, np.arange(panel.n_steps)[:, None])
+        latest = np.maximum.reduceat(shown, panel.first_steps)
+        past, usable = past.at(latest), (latest >= 0) & (carry.horizons > 0)
+        scale = past.scale(filtered[panel.last_steps] @ carry.typical, carry.worths)
+        corrected, horizons = means.copy(), np.empty(means.shape, dtype=int)
+        for step in range(means.shape[1]):
+            horizons[:, step] = ahead = (panel.last_steps[:, None] - latest + step + 1) * usable
+            correction = carry.correction(past.signals(means[:, step]), ahead)
+            corrected[:, step] += np.where(usable, correction, 0)
+        return corrected, scale[:, None], horizons
 
     def means(self) -> Floats:
         """Return the expected rows."""
-        means = self._model_means()
-        if self.carry and self.carry.horizons.any():
-            means = self._carried(self.carry, means)[0]
+        means, carry = self._model_means(), self.carry
+        if carry and carry.horizons.any():
+
+            def correct(batch: Integers) -> None:
+                means[batch] = self._carried(carry, batch, means[batch])[0]
+
+            self._in_batches(correct)
         return means + self._shifts()
 
     def limits(self, alpha: float) -> Floats:
         """Return the lower and the upper limits of the prediction intervals."""
         limits, carry = self._model_limits(alpha), self.carry
         if carry and carry.horizons.any():
-            means, scales, horizons = self._carried(carry, self._model_means())
-            levels = alpha / 2, 1 - alpha / 2
-            errors = np.array([scales * carry.errors(level, horizons) for level in levels])
-            # Past the measured horizons an interval grows as a random walk's, up to the model's.
-            room = (limits[1] - limits[0]) / np.maximum(errors[1] - errors[0], 1e-300)
-            growth = np.minimum(np.sqrt(horizons / np.maximum(carry.horizons, 1)), room).clip(1)
-            limits = np.where(horizons > 0, means + growth * errors, limits)
-        return limits + self._shifts()
+            self._in_batches(partial(self._carry_limits, carry, self._model_means(), limits, alpha))
+        limits += self._shifts()
+        return limits
+
+    def _carry_limits(
+        self, carry: Carry, means: Floats, limits: Floats, alpha: float, batch: Integers
+    ) -> None:
+        """Replace some firms' `limits` by those that the errors of past forecasts give."""
+        corrected, scale, horizons = self._carried(carry, batch, means[batch])
+        errors = scale * [carry.errors(level, horizons) for level in (alpha / 2, 1 - alpha / 2)]
+        # Past the measured horizons an interval grows as a random walk's, up to the model's.
+        lower, upper = of_model = limits[:, batch]
+        room = (upper - lower) / np.maximum(errors[1] - errors[0], 1e-300)
+        growth = np.minimum(np.sqrt(horizons / np.maximum(carry.horizons, 1)), room).clip(1)
+        limits[:, batch] = np.where(horizons > 0, corrected + growth * errors, of_model)
 
     def table(self, spec: GroupSpec, entities: pd.Index, which: str, alpha: float) -> pd.DataFrame:
         """Return the forecasts that a user asked for, labelled and in the data's units."""
@@ -136,11 +154,15 @@ class Forecast:
         if which == "membership":
             return pd.DataFrame(self.chances.reshape(len(index), -1), index, spec.groups)
         standard = self.means() if which == "mean" else self.limits(alpha)
-        rows = spec.emission.onto_support(sample.center + sample.scale * standard, which != "mean")
+        standard *= sample.scale
+        standard += sample.center
+        rows = spec.emission.onto_support(standard, which != "mean")
         if which == "mean":
             return pd.DataFrame(rows.reshape(len(index), -1), index, sample.variables)
         columns = pd.MultiIndex.from_product([sample.variables, ["lower", "upper"]])
-        return pd.DataFrame(np.moveaxis(rows, 0, -1).reshape(len(index), -1), index, columns)
+        return pd.DataFrame(
+            np.moveaxis(rows, 0, -1).reshape(len(index), -1), index, columns, copy=False
+        )
 
 
 def choose_firms(panel: Panel, include_exited: bool) -> Integers:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from sgdyn._base.types import Floats
 from sgdyn.hmm.analysis import mobility, quantities
-from sgdyn.hmm.analysis.draws import in_batches
+from sgdyn.hmm.analysis.draws import split_rows
 from sgdyn.hmm.analysis.turnover import AverageMoves, Turnover
 from sgdyn.hmm.components.group_spec import GroupSpec
 
@@ -63,7 +63,7 @@ class Lives(NamedTuple):
     def simulated_limits(self, name: str, plausible: Floats, alpha: float) -> Floats:
         """Return a quantity's limits over `plausible` rows of the rule's values."""
         rows = self.values(name, plausible)
-        draws = [quantities.evaluate(self.spec, name, batch)[0] for batch in in_batches(rows)]
+        draws = [quantities.evaluate(self.spec, name, batch)[0] for batch in split_rows(rows)]
         return quantities.limits_around(self.estimate(name).to_numpy(), np.vstack(draws), alpha)
 
     def average_transition(self) -> pd.DataFrame:

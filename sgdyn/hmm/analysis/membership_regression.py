@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from sgdyn._base.types import Flags, Floats, Integers
+from sgdyn.hmm.analysis.draws import split_rows
 from sgdyn.hmm.components.shift import indicators
 
 # Columns whose variance, or whose part that the others leave, is under this share add nothing.
@@ -63,9 +64,12 @@ class Absorber:
             dummies = sparse.hstack([indicators(codes, codes.max() + 1) for codes in others], "csr")
             counts = self._sums @ dummies
             shares = sparse.diags_array(1 / self._sizes[:, 0]) @ counts
-            spreads, axes = np.linalg.eigh((dummies.T @ dummies - counts.T @ shares).toarray())
+            gram = (dummies.T @ dummies).toarray()
+            gram -= (counts.T @ shares).toarray()
+            spreads, axes = np.linalg.eigh(gram)
             free = spreads > COLLINEAR * len(factors)
-            self._crossed = dummies, shares, (axes[:, free] / spreads[free]) @ axes[:, free].T
+            axes *= free / np.sqrt(np.where(free, spreads, 1))
+            self._crossed = dummies, shares, axes @ axes.T
             self.rank += int(free.sum())
 
     def _effects(self, columns: Floats) -> tuple[Floats, Floats, Floats]:
@@ -128,7 +132,7 @@ def _orthonormalize(columns: Floats, used: Flags) -> Floats:
     sizes, axes = np.linalg.eigh(gram * np.outer(factors, factors))
     varying = sizes > COLLINEAR * sizes.max(initial=0)
     weights = axes[:, varying] / np.sqrt(sizes[varying]) * factors[:, None]
-    for batch in np.array_split(columns, columns.size // _NUMBERS_PER_BATCH + 1):
+    for batch in split_rows(columns):
         batch[:, : weights.shape[1]] = batch @ weights
     return columns[:, : weights.shape[1]]
 
@@ -140,12 +144,24 @@ class MembershipRegression:
     ----------
     rows : OutcomeRows
     probabilities : (step, group) ndarray
+    absorb : Absorber, optional
+        That of the rows' factors, if another regression has built it already.
     copy : bool, default True
         False overwrites the rows' controls, which are most of the memory if there are many.
     """
 
-    def __init__(self, rows: OutcomeRows, probabilities: Floats, copy: bool = True) -> None:
-        self.rows, self.absorb = rows, Absorber(rows.factors)
+    def __init__(
+        self,
+        rows: OutcomeRows,
+        probabilities: Floats,
+        absorb: Absorber | None = None,
+        copy: bool = True,
+    ) -> None:
+        self.rows, self.absorb, self._by_step = (
+            rows,
+            absorb or Absorber(rows.factors),
+            probabilities,
+        )
         self.starts = np.flatnonzero(np.diff(rows.clusters, prepend=-1))
         controls = rows.controls.copy("F") if copy else rows.controls
         self.absorbed_controls = np.zeros(controls.shape[1], dtype=bool)
@@ -156,7 +172,6 @@ class MembershipRegression:
         self.held = _orthonormalize(controls, ~self.absorbed_controls)
         # What the effects and the controls leave of the outcome, and of the probabilities
         self.outcome = self._partial_out(rows.outcome[:, None])[:, 0]
-        self.probabilities = self._of_rows(probabilities)
         self.variation = self._partial_out(self.probabilities)
         # The design is the variation plus these shares, to which the variation is orthogonal.
         self._shares = self.probabilities.mean(axis=0)
@@ -165,6 +180,11 @@ class MembershipRegression:
         self.slopes = self._solve(self.gram, self.variation.T @ self.outcome)
         self.residuals = self.outcome - self.variation @ self.slopes
         self.plausible: list[Floats] = []  # the `slopes_under` other probabilities
+
+    @property
+    def probabilities(self) -> Floats:
+        """The rows' probabilities of the groups."""
+        return self._of_rows(self._by_step)
 
     def _of_rows(self, by_step: Floats) -> Floats:
         every_step = len(by_step) == len(self.rows.steps)

@@ -160,12 +160,12 @@ class PanelLikelihood:
 
         Threads share the rows, which speeds up `use` too, and a single long firm.
         """
-        own = threading.local()
+        per_thread = threading.local()
 
         def at(values: Floats) -> Outcome:
-            if not hasattr(own, "engine"):
-                own.engine = self.engine()
-            self._add_membership(own.engine, values, membership := self._zeros())
+            if not hasattr(per_thread, "engine"):
+                per_thread.engine = self.engine()
+            self._add_membership(per_thread.engine, values, membership := self._zeros())
             return use(values, membership)
 
         n_threads = _MOST_DRAWS_AT_ONCE if self.pass_cost > _WORTH_A_THREAD else 1

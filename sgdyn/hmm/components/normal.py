@@ -354,13 +354,13 @@ class Normal(Emission):
         sums[..., 1 + p :] /= half
         sums[..., 1 + p :] -= (weights @ belongs.T)[..., None] * packed / 2
         hessians = np.empty((self.k_groups, self.n_moments, self.n_moments))
-        for hessian, precision, own in zip(hessians, packed, sums, strict=True):
-            first = precision.T @ own[:, : 1 + p]
+        for hessian, precision, of_group in zip(hessians, packed, sums, strict=True):
+            first = precision.T @ of_group[:, : 1 + p]
             hessian[:p, :p] = first[at, 0]
             hessian[:p, p:] = (first[at[:, i], 1 + j] + first[at[:, j], 1 + i]) * half
             hessian[p:, :p] = hessian[:p, p:].T
             # A product of a precision and a sum, in both orders
-            pair = precision, own[:, 1 + p :]
+            pair = precision, of_group[:, 1 + p :]
             second = np.vstack(pair).T @ np.vstack(pair[::-1])
             np.add(*map(second.take, self._pairings), out=hessian[p:, p:])
             hessian[p:, p:] *= half

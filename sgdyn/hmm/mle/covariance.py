@@ -7,6 +7,7 @@ Both forms answer the same questions, so that nothing else has to know which it 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import methodcaller
 from typing import Any, Self
 
 import numpy as np
@@ -141,6 +142,9 @@ def from_saved(saved: Any) -> Covariance:
         return WholeCovariance(saved)
     effects = saved["effects"] and BandInverse(**saved["effects"])
     return FactoredCovariance(**saved | {"effects": effects})
+
+
+CODEC = methodcaller("to_saved"), from_saved
 
 
 def of_draws(draws: Floats) -> Covariance:

@@ -51,7 +51,7 @@ def _chunk_steps(likelihood: PanelLikelihood, values: Floats, curvature: bool) -
     per_value = emission.k_groups + emission.n_variables * bool(emission.shift) if by_group else 2
     per_step = len(values) * per_value
     # Each chunk also builds the groups' own Hessians, which for many variables needs long chunks.
-    steps = max(_NUMBERS_PER_CHUNK // per_step, emission.group_size)
+    steps = max(min(_NUMBERS_PER_CHUNK // per_step, _SHORTEST_PART), emission.group_size)
     return max(min(steps, _MOST_NUMBERS // per_step), 16)
 
 
@@ -184,17 +184,17 @@ def _add_group_rows(chunk: _Chunk, partners: Floats, half: Floats) -> None:
     of_groups, others = slice(k * width), slice(k * width, None)
     doubts = np.minimum(chunk.smoothed, chunk.smoothed @ (1 - np.eye(k)))
     for group, scores in enumerate(chunk.scores):
-        block, own = slice(group * width, (group + 1) * width), partners[group]
+        block, partner = slice(group * width, (group + 1) * width), partners[group]
         half[block, block] += chunk.curvature[group] / 2
         # A score that is certain covaries with no other. Where groups are far apart most steps'
         # are. Picking the rest copies them, which must pay for itself.
         live = np.flatnonzero(doubts[:, group] > _NEGLIGIBLE_DOUBT)
         if len(live) * (width + _COPYING) > len(scores) * width:
-            half[block] += scores.T @ own
+            half[block] += scores.T @ partner
             continue
-        half[block, others] += scores.T @ own[:, others]
+        half[block, others] += scores.T @ partner[:, others]
         if len(live):
-            half[block, of_groups] += scores[live].T @ own[live, of_groups]
+            half[block, of_groups] += scores[live].T @ partner[live, of_groups]
 
 
 def hessian(likelihood: PanelLikelihood, values: Floats) -> Floats:

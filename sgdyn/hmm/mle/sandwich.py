@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import starmap
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import ndtri
@@ -13,7 +14,7 @@ from sgdyn.hmm.components.likelihood import PanelLikelihood
 from sgdyn.hmm.components.parameters import directions
 from sgdyn.hmm.mle import information, time_profile
 from sgdyn.hmm.mle.clusters import FEWEST_FIRMS, ClusterSupport, Shares
-from sgdyn.hmm.mle.covariance import Covariance, fewer_rows, per_error
+from sgdyn.hmm.mle.covariance import Covariance, fewer_rows, from_saved, per_error
 from sgdyn.hmm.mle.curvature import Curvature, Information, invert_information, of_all_values
 
 # A cluster that holds nearly all of a basis has a score near 0, which rounding would decide.
@@ -128,10 +129,24 @@ def _pulls_of_penalty(likelihood: PanelLikelihood, curvature: Curvature) -> Floa
     return curvature.inverse.times(np.sqrt(rule.ridge * rule.penalty_weights)[:, None] * slopes)
 
 
-def posterior_widening(
-    likelihood: PanelLikelihood, draws: Floats, shares: Shares
-) -> tuple[Floats, Covariance]:
-    """Return what clustering multiplies each value's posterior spread by, and its correlations.
+class Widening(NamedTuple):
+    """What clustering multiplies each value's posterior spread by, and its correlations."""
+
+    factors: Floats
+    correlations: Covariance
+
+    def to_saved(self) -> tuple[Floats, Any]:
+        """Return plain data for `from_saved`."""
+        return self.factors, self.correlations.to_saved()
+
+    @classmethod
+    def from_saved(cls, saved: tuple[Floats, Any]) -> Self:
+        """Undo `to_saved`."""
+        return cls(saved[0], from_saved(saved[1]))
+
+
+def posterior_widening(likelihood: PanelLikelihood, draws: Floats, shares: Shares) -> Widening:
+    """Widen a posterior for dependence within the clusters.
 
     The posterior's variance gains what clustering adds to the variance of the likelihood's
     estimate. What the prior and rival modes add is thus kept, but not multiplied.
@@ -142,7 +157,7 @@ def posterior_widening(
     robust = clustered(likelihood, centre, curvature, shares).mapped(curvature.moving)
     plain = curvature.inverse.mapped(curvature.moving).variances
     gain = (robust.variances - plain) / np.maximum(np.maximum(draws.var(axis=0), plain), 1e-300)
-    return np.sqrt((1 + gain).clip(0)), robust.scaled(per_error(robust))
+    return Widening(np.sqrt((1 + gain).clip(0)), robust.scaled(per_error(robust)))
 
 
 def _inverse_within(draws: Floats, precision: Floats, free: Integers) -> Floats:

@@ -71,14 +71,14 @@ class TimeProfile:
     ) -> FactoredCovariance:
         """Return the covariance of the other free values, `moving` so, and of the time effects."""
         narrow = moving[self._others]
-        own = narrow.T @ self._information @ narrow
-        steps = _STEP / np.sqrt(np.maximum(np.diag(own), 1))
+        of_others = narrow.T @ self._information @ narrow
+        steps = _STEP / np.sqrt(np.maximum(np.diag(of_others), 1))
         with single_threaded_blas():
             cross = _cross_information(self._likelihood, self._values, self._times, moving, steps)
             following = -self._effects.times(cross) * self._has_cells[:, None]
-            root = _root(WholeCovariance(invert(own + cross.T @ following)))
+            root = _root(WholeCovariance(invert(of_others + cross.T @ following)))
             root = np.hstack([root, root @ following.T])
-        places = len(own) + np.arange(len(self._times))
+        places = len(of_others) + np.arange(len(self._times))
         return FactoredCovariance(root, self._effects, places, self._has_cells)
 
 

@@ -225,9 +225,9 @@ def plot_map(
         areas = (relative * min(900, 9000 / max(relative.sum(), 1))).clip(min(usual, 5))
     drawn = points.assign(area=areas).sort_values("area", ascending=False, kind="stable")
     # Points that all look alike are drawn many times as fast, so the named ones go apart.
-    for (is_named, group), own in drawn.groupby([drawn.index.isin(named), "group"], sort=False):
+    for (is_named, group), alike in drawn.groupby([drawn.index.isin(named), "group"], sort=False):
         ax.scatter(
-            *(own.x, own.y, usual if size is None else own.area),
+            *(alike.x, alike.y, usual if size is None else alike.area),
             color=colors[group],
             marker="o" if size is not None else style.marker(group),
             alpha=0.7,
