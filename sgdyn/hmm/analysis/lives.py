@@ -92,7 +92,7 @@ class Lives(NamedTuple):
     def duration_limits(self, limits: Floats, alpha: float) -> Floats:
         """Return the limits of the expected stays, given those of the values."""
         staying = self._staying(self._average_moves("expected_durations"), limits, alpha)
-        rates = np.zeros((3, 1, 1))
+        rates: Floats = np.zeros((3, 1, 1))
         if self.spec.rule.exit:
             rates = self._exit_rates(limits, alpha)[:, None]
         return mobility.stays(staying, rates)[1:].reshape(2, -1)

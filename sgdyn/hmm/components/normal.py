@@ -362,7 +362,8 @@ class Normal(Emission):
             # A product of a precision and a sum, in both orders
             pair = precision, of_group[:, 1 + p :]
             second = np.vstack(pair).T @ np.vstack(pair[::-1])
-            np.add(*map(second.take, self._pairings), out=hessian[p:, p:])
+            hessian[p:, p:] = second.take(self._pairings[0])
+            hessian[p:, p:] += second.take(self._pairings[1])
             hessian[p:, p:] *= half
             hessian[p:, p:] *= half[:, None]
         return np.negative(hessians, out=hessians)

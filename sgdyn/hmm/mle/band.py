@@ -31,20 +31,18 @@ class BandInverse(NamedTuple):
 
     @classmethod
     def of(cls, band: Floats, weights: Floats) -> Self:
-        """Invert scipy's lower `band`, or raise LinAlgError if it is not positive definite."""
-        factor = linalg.cholesky_banded(band, lower=True, check_finite=False)
-        (width, size), length = factor.shape, max(len(factor), _SHORTEST_BLOCK)
-        padded = np.pad(factor, ((0, 0), (0, -size % length)))
-        padded[0, size:] = 1
-        # Each block's columns of the Cholesky factor: its own rows, and then the next block's
-        columns, each = np.zeros((padded.shape[1] // length, 2 * length, length)), np.arange(length)
-        for below in range(width):
-            columns[:, each + below, each] = padded[below].reshape(-1, length)
-        roots = np.linalg.inv(columns[:, :length]).swapaxes(1, 2)
-        links = -roots @ columns[:, length:].swapaxes(1, 2)
-
+        """Overwrite scipy's lower `band`, or raise LinAlgError if it is not positive definite."""
+        factor = linalg.cholesky_banded(band, overwrite_ab=True, lower=True, check_finite=False)
+        size, length = factor.shape[1], max(len(factor), _SHORTEST_BLOCK)
+        roots, links = np.empty((2, -(-size // length), length, length))
         variances, covariance = np.empty((len(roots), length)), np.zeros((length, length))
         for i in reversed(range(len(roots))):
+            # The block's columns of the Cholesky factor: its own rows, and then the next block's
+            entries, columns = factor[:, i * length : (i + 1) * length], np.eye(2 * length, length)
+            below, column = np.indices(entries.shape, sparse=True)
+            columns[column + below, column] = entries
+            roots[i] = linalg.lapack.dtrtri(columns[:length], lower=True)[0].T
+            links[i] = -roots[i] @ columns[length:].T
             covariance = roots[i] @ roots[i].T + links[i] @ covariance @ links[i].T
             variances[i] = np.diag(covariance)
         unheld = cls(roots, links, weights, np.zeros_like(weights), variances.ravel()[:size])

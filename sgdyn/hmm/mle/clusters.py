@@ -235,7 +235,9 @@ def _scarcest_variables(likelihood: PanelLikelihood, values: Floats, cells: Inte
     if np.ptp(cells) == 0:
         return np.zeros(emission.group_size, dtype=int)
     # A value needs a variable if a row without that variable gives it no score.
-    probes = np.where(np.eye(len(cells), len(cells) + emission.n_switching), np.nan, 1.0)
-    needs = ~emission.derivatives(values, probes)[0].any(axis=0)
+    # Either row alone may happen to have a score of 0, as one a standard deviation out has.
+    lacking = np.eye(len(cells), len(cells) + emission.n_switching)
+    scores = [emission.derivatives(values, np.where(lacking, np.nan, x))[0] for x in (0.0, 1.0)]
+    needs = ~np.any(scores, axis=(0, 1))
     scarcest = np.where(needs, cells[:, None], np.inf).argmin(axis=0)
     return np.where(needs.any(axis=0), scarcest, cells.argmax())

@@ -141,7 +141,7 @@ def from_saved(saved: Any) -> Covariance:
     if not isinstance(saved, dict):
         return WholeCovariance(saved)
     effects = saved["effects"] and BandInverse(**saved["effects"])
-    return FactoredCovariance(**saved | {"effects": effects})
+    return FactoredCovariance(saved["root"], effects, saved["places"], saved["scales"])
 
 
 CODEC = methodcaller("to_saved"), from_saved
@@ -175,6 +175,10 @@ def fewer_rows(batches: Iterable[Floats]) -> Floats:
         rows.append(batch)
         count += len(batch)
         if count > max(2 * batch.shape[1], _NUMBERS_PER_BATCH // batch.shape[1]):
-            rows = [np.linalg.qr(np.vstack(rows), "r")]
+            rows = [_triangle(rows)]
             count = len(rows[0])
-    return np.linalg.qr(np.vstack(rows), "r")
+    return _triangle(rows)
+
+
+def _triangle(rows: list[Floats]) -> Floats:
+    return np.asarray(np.linalg.qr(np.vstack(rows), "r"))

@@ -204,7 +204,7 @@ def _time_information(likelihood: PanelLikelihood, values: Floats) -> Floats:
             steps, lag = steps[alive] + 1, lag + 1
             earlier = backward[steps].swapaxes(1, 2) @ earlier[alive]
 
-    band = np.zeros((len(by_lag) * p, n_periods * p))
+    band = np.zeros((len(by_lag) * p, n_periods * p), order="F")
     for lag, blocks in enumerate(by_lag):
         period, a, b = np.nonzero(np.tril(blocks) if lag == 0 else blocks)
         band[lag * p + a - b, (period - lag) * p + b] = blocks[period, a, b]
