@@ -21,7 +21,7 @@ class _Family(rv_discrete):
             np.ravel(each).astype(float) for each in np.broadcast_arrays(mu, dispersion)
         )
         index = np.log(mu) * (dispersion if family.scaled_index else 1)
-        return MarginLaw(family(index, dispersion, derivatives=False))
+        return MarginLaw(family(index, dispersion, derivatives=False), n_jobs=-1)
 
     def _apply(self, method: str, *arguments: Floats, **options: bool) -> Floats:
         values, *parameters = np.broadcast_arrays(*arguments)

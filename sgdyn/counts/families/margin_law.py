@@ -30,7 +30,7 @@ class Sides(NamedTuple):
 class MarginLaw:
     """One count's distribution in each row. Arguments broadcast against the rows, the last axis."""
 
-    def __init__(self, distribution: Distribution, n_jobs: int = -1) -> None:
+    def __init__(self, distribution: Distribution, n_jobs: int) -> None:
         self.distribution, self.n_jobs = distribution, n_jobs
 
     def __len__(self) -> int:

@@ -49,12 +49,12 @@ class _Boxes(NamedTuple):
     weights: Floats
     chances: Floats
 
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
+    @staticmethod
+    def joined(parts: Sequence["_Boxes"]) -> "_Boxes":
         """Put lists of boxes end to end."""
         if len(parts) == 1:
             return parts[0]
-        return cls._make(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True))
+        return parts[0]._make(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True))
 
     def take(self, chosen: Flags) -> Self:
         """Return the flagged boxes."""

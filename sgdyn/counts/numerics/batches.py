@@ -9,7 +9,7 @@ from sgdyn._base.types import Floats, Integers
 
 
 def in_batches(
-    function: Callable[[slice], Floats], n_rows: int, batch_rows: int, n_jobs: int = -1
+    function: Callable[[slice], Floats], n_rows: int, batch_rows: int, n_jobs: int
 ) -> Floats:
     """Apply a function to slices of rows, in `n_jobs` threads, and join along the last axis."""
     reuse_freed_memory()

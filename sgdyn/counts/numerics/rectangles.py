@@ -15,11 +15,6 @@ _BOXES_PER_CHUNK = 256  # one thread's task, and one step of the progress bar
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29)
 
 
-def normal_quantiles(log_chances: Floats) -> Floats:
-    """Return what scipy's `ndtri_exp` does, several times faster in the vector lanes."""
-    return tail_kernels.normal_quantiles(np.ravel(log_chances)).reshape(log_chances.shape)
-
-
 def rectangle(
     lower: Floats, upper: Floats, rho: float | Floats, derivatives: bool, *, fixed: bool = False
 ) -> Jet:

@@ -419,3 +419,9 @@ def test_constraints_that_tie_at_the_estimate_are_all_watched():
     guards = Guards(likelihood, x, constrain=True)
     rows, corners = np.divmod(guards.watch(x[None], x[None])[0], 4)
     assert len({*zip(rows, corners, strict=True)}) == 2 * 4
+
+
+def test_a_term_with_more_coefficients_than_resamples_is_left_blank():
+    data = MARKETS.assign(g=np.arange(len(MARKETS)) % 15)
+    boot = SarmanovCount.from_formula("incumbent ~ year92 + C(g)", data).fit().bootstrap(9)
+    assert boot.wald_test_terms().table["pvalue"].isna().tolist() == [False, False, True]
