@@ -81,7 +81,7 @@ def test_a_fit_keeps_the_zeros_and_does_not_count_them_as_parameters(rule):
 def test_one_job_starts_no_thread(monkeypatch):
     likelihood, values, _ = ladder(RULES[0], 17_000)
     assert likelihood.panel.n_parts > 1
-    monkeypatch.setattr(parallel.joblib, "effective_n_jobs", lambda n: 2 if n < 0 else n)
+    monkeypatch.setattr(parallel, "_n_cores", lambda: 2)
     shared = likelihood.loglike(values), information.hessian(likelihood, values)
     monkeypatch.setattr(parallel, "ThreadPoolExecutor", None)
     alone = replace(likelihood, n_jobs=1)
