@@ -23,13 +23,11 @@ class Holes(NamedTuple):
     table_size: int  # the most entries in a segment's table
 
 
-def index_holes(tiles: Floats) -> Holes | None:
-    """Index the NaN of a (tile, variable, lane) array of up to 64 variables, if it has any."""
+def index_holes(tiles: Floats, block_lengths: Integers) -> Holes:
+    """Index the NaN of a (tile, variable, lane) array of up to 64 variables, which has some."""
     missing, (n_tiles, p, n_lanes) = np.isnan(tiles), tiles.shape
     by_cell = missing.sum(axis=1, dtype=np.uint8)
     tile, lane = np.nonzero(by_cell)
-    if not len(tile):
-        return None
     # Rows with equally many holes follow each other, so that their loops' lengths are predictable.
     order = np.argsort(tile * (p + 1) + by_cell[tile, lane], kind="stable")
     tile, lane = tile[order], lane[order]
@@ -40,7 +38,7 @@ def index_holes(tiles: Floats) -> Holes | None:
 
     segment = np.zeros(n_tiles + 1, dtype=np.intp)
     if entries[examples].sum() > _ENTRIES_PER_SEGMENT:
-        segment[1:] = np.bincount(tile, entries, n_tiles).cumsum() // _ENTRIES_PER_SEGMENT
+        segment[:] = _cut_into_segments(np.bincount(tile, entries, n_tiles), block_lengths)
     keys = (segment[tile] * (p + 1) + counts) * len(examples) + patterns
     _, examples, patterns = np.unique(keys, return_index=True, return_inverse=True)
     first_patterns = np.searchsorted(segment[tile[examples]], np.arange(segment[-1] + 2))
@@ -59,3 +57,18 @@ def index_holes(tiles: Floats) -> Holes | None:
         np.nonzero(flags[examples])[1].astype(np.uint8),
         int(np.diff(places[first_patterns]).max()),
     )
+
+
+def _cut_into_segments(entries: Floats, block_lengths: Integers) -> Integers:
+    """Return the segment of each tile and of one more, given each tile's entries.
+
+    A block goes forward and then back, and would work out a table anew at each cut that it crossed.
+    So only a block that is too large for one segment is cut.
+    """
+    before = np.r_[0, entries.cumsum()].astype(np.intp)
+    ends = block_lengths.cumsum()
+    at_start = before[ends - block_lengths]
+    fits = before[ends] - at_start <= _ENTRIES_PER_SEGMENT
+    whole = np.flatnonzero(fits.repeat(block_lengths))
+    before[whole] = at_start.repeat(block_lengths)[whole]
+    return before // _ENTRIES_PER_SEGMENT

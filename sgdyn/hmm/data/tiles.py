@@ -112,6 +112,7 @@ class TiledPanel:
         self.entrants = first_periods > 0 if entrants is None else entrants
 
         blocks, first_cells, widths = _arrange(lengths)
+        self._block_lengths = blocks[:, 1]
         n_tiles, self.longest_block = int(blocks[:, 1].sum()), int(blocks[:, 1].max())
         self.n_cells = n_tiles * TILE
         self.cell_of_step = (
@@ -191,7 +192,7 @@ class TiledPanel:
     @cached_property
     def holes(self) -> Holes | None:
         """The index of the missing cells, if there are any."""
-        return index_holes(self.tiles) if self.n_holes.any() else None
+        return index_holes(self.tiles, self._block_lengths) if self.n_holes.any() else None
 
     @cached_property
     def control_tiles(self) -> Floats:

@@ -14,6 +14,7 @@ from scipy import stats
 from sgdyn import GroupPrior, StrategicGroupHMM
 from sgdyn._native import hmm_kernels
 from sgdyn.hmm.bayes.posterior import Posterior
+from sgdyn.hmm.data import holes
 
 LANES = hmm_kernels.TILE
 
@@ -119,3 +120,20 @@ def test_chains_in_other_processes_give_the_same_draws():
     with joblib.parallel_config("loky"):
         remote = model.fit_gibbs(**options, n_jobs=2)
     assert_array_equal(remote.draws["means"], model.fit_gibbs(**options).draws["means"])
+
+
+@pytest.mark.parametrize("shape", [(70, 5), (2, 300)], ids=["wide", "narrow"])
+def test_cutting_the_table_of_patterns_into_segments_changes_no_result(shape, monkeypatch):
+    rng = np.random.default_rng(2)
+    truth = Truth.random(rng, 2, 7, spread=2)
+    panel = punch_holes(truth.simulate(rng, *shape)[0], rng)
+
+    def estimates(n_segments):
+        model = StrategicGroupHMM(panel, 2)
+        assert len(np.unique(model.observed.likelihood.panel.holes.tiles[:-1, 2])) in n_segments
+        ml = model.fit(truth.params(model), method="em", maxiter=3, tol=0)
+        return ml.params, model.fit_gibbs(8, 0, 1, start_params=ml.params).params
+
+    whole = estimates([1])
+    monkeypatch.setattr(holes, "_ENTRIES_PER_SEGMENT", 300)
+    assert_allclose(estimates(range(4, 20)), whole, atol=1e-9)
