@@ -54,11 +54,13 @@ class _Boxes(NamedTuple):
         """Put lists of boxes end to end."""
         if len(parts) == 1:
             return parts[0]
-        return parts[0]._make(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True))
+        points, *others = (np.concatenate(field, axis=-1) for field in zip(*parts, strict=True))
+        return _Boxes(points, *others)
 
     def take(self, chosen: Flags) -> Self:
         """Return the flagged boxes."""
-        return self._make(np.compress(chosen, field, axis=-1) for field in self)
+        others = (field.compress(chosen, axis=-1) for field in self[1:])
+        return type(self)(self.points[chosen], *others)
 
     def of(self, points: Integers) -> Self:
         """Return the same boxes, with point k renamed `points[k]`."""
