@@ -123,7 +123,7 @@ def _climb(start: _Fit, names: pd.Index, by_step: Floats, progress: Progress) ->
     return _Fit(likelihood, run.values, run.loglike)
 
 
-def _covariances(fit: _Fit) -> Floats:
+def _covariances(fit: _Fit, progress: Progress) -> Floats:
     """Return the covariance of the rule's values if rows are independent, and if only firms are."""
     likelihood, values, _ = fit
     with likelihood.at(values) as engine:
@@ -133,6 +133,7 @@ def _covariances(fit: _Fit) -> Floats:
         raise ValueError("The estimates are not at a maximum, so they have no tests.")
     shares = Shares(likelihood, values, likelihood.membership(values).smoothed)
     clustered = sandwich.clustered(likelihood, values, curvature, shares)
+    progress.advance()
     of_rule, both = np.arange(likelihood.emission.size, len(values)), (curvature.inverse, clustered)
     return np.array([each.mapped(curvature.moving).among(of_rule) for each in both])
 
@@ -190,9 +191,9 @@ def test_covariates(
     """Test each covariate in turn; `grouping` flags those that are grouping variables too."""
     hypotheses, names = _hypotheses(spec, wanted), spec.sample.covariates.names
     by_step, rows = likelihood.panel.covariates, []
-    with Progress(1 + len(hypotheses), "Refits", disp) as progress:
+    with Progress(2 + len(hypotheses), "Refits and errors", disp) as progress:
         full = _climb(_Fit(likelihood, values, np.nan), names, by_step, progress)
-        covariances = _covariances(full)
+        covariances = _covariances(full, progress)
         for dropped in hypotheses.values():
             restricted = _climb(full, names[~dropped], by_step[:, ~dropped], progress)
             rows.append(_test(full, covariances, restricted))
@@ -248,18 +249,17 @@ def test_break(
         ) from None
     center, scale = units.center[-1], units.scale[-1]
     by_step = np.column_stack([tiled.covariates, (dummy - center) / scale])
-    with Progress(3, "Refits", disp) as progress:
+    with Progress(4, "Refits and errors", disp) as progress:
         restricted = _climb(_Fit(likelihood, values, np.nan), names, tiled.covariates, progress)
         full = _climb(restricted, units.names, by_step, progress)
         # The dummy may have led to other groups, which suit the model without it as well.
         back = _climb(full, names, tiled.covariates, progress)
+        covariances = _covariances(full, progress)
     restricted = max(restricted, back, key=lambda fit: fit.height)
     sides = np.zeros((2, len(units)))
     sides[:, -1] = (np.arange(2) - center) / scale
     before, after = (_moves_at(full, side, spec.groups) for side in sides)
-    table = pd.DataFrame(
-        [_test(full, _covariances(full), restricted)], pd.Index([label], name="break")
-    )
+    table = pd.DataFrame([_test(full, covariances, restricted)], pd.Index([label], name="break"))
     note = f"The moves after the break are those into {label} and later."
     note += " Exit is tested too; the moves are those of firms that remain." * spec.moves.exit
     return MovesTest(table, "The same moves before and after", (note,), before, after)

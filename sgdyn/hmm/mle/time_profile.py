@@ -22,7 +22,8 @@ from sgdyn.hmm.mle import information
 from sgdyn.hmm.mle.band import BandInverse
 from sgdyn.hmm.mle.covariance import FactoredCovariance, WholeCovariance, is_known, per_error
 
-MANY_EFFECTS = 100  # With fewer, the whole matrix is as quick.
+# Up to so many effects, and effects times steps, the whole matrix takes a fraction of a second.
+_MANY_EFFECTS, _MANY_PAIRS = 500, 2_000_000
 # B comes from differences of the exact gradient, over this part of a standard error. Curvature and
 # rounding then each cost it less than a millionth.
 _STEP = 1e-5
@@ -38,9 +39,10 @@ def time_places(emission: Emission) -> Integers:
 def many_effects(likelihood: PanelLikelihood) -> Integers:
     """Return the places of the time effects if it pays to treat them apart, and otherwise none."""
     times = time_places(likelihood.emission)
+    is_slow = len(times) > min(_MANY_EFFECTS, _MANY_PAIRS / likelihood.panel.n_steps)
     # Each of the other values costs a pass over the panel.
     n_others = likelihood.emission.size + likelihood.rule.size - len(times)
-    return times if len(times) > max(MANY_EFFECTS, n_others / 2) else times[:0]
+    return times if is_slow and len(times) > n_others / 2 else times[:0]
 
 
 def has_many_effects(likelihood: PanelLikelihood) -> bool:
