@@ -2,7 +2,7 @@
 
     SGDYN_DATA=folder python benchmarks/count_options_study.py [--samples 1000]
 
-The forecasts are left out unless SGDYN_DATA names the folder that holds football_epl.csv.
+Real data are left out unless SGDYN_DATA names the folder that holds them.
 """
 
 import argparse
@@ -66,8 +66,12 @@ def clustered(firms, years, groups, rng, absorbed=False, shocks=1):
     a = rng.poisson(np.exp(0.5 + 0.3 * x + shock(0.3)))
     formula = "a ~ x | firm + year" if absorbed else "a ~ x"
     model = SarmanovCount.from_formula(formula, {"x": x, "a": a, "firm": firm, "year": year})
+    return covers_by_kind(model, groups, 0.3)
+
+
+def covers_by_kind(model, groups, slope):
     fits = (model.fit(cov_type=kind, cov_kwds={"groups": groups}) for kind in ("robust", "cluster"))
-    return [covers(fit, "x", 0.3) for fit in fits]
+    return [covers(fit, "x", slope) for fit in fits]
 
 
 BOTH = ["firm", "year"]
@@ -83,11 +87,23 @@ WORLDS = {
     "50 by 10, absorbed": partial(clustered, 50, 10, BOTH, absorbed=True),
     "30 by 30, absorbed": partial(clustered, 30, 30, BOTH, absorbed=True),
 }
+PLACEBOS = {
+    "football_epl": ("homeTeamGoals", ["homeTeam", "awayTeam"]),
+    "german_health_1984_88": ("docvis", ["age", "year"]),
+}
 FORECASTS = {
     "stacked Poisson": {"family": "poisson", "kernel": "independent"},
     "family='poisson'": {"family": "poisson"},
     "the defaults": {},
 }
+
+
+def placebo(data, count, groups, rng):
+    """As `clustered`, for real counts and an irrelevant regressor with shocks in both ways."""
+    codes = [pd.factorize(data[way])[0] for way in groups]
+    x = 0.5 * rng.normal(size=len(data)) + sum(rng.normal(size=way.max() + 1)[way] for way in codes)
+    model = SarmanovCount.from_formula(f"{count} ~ x", data.assign(x=x), family="poisson")
+    return covers_by_kind(model, groups, 0)
 
 
 def seasons(folder):
@@ -138,10 +154,13 @@ def main():
     parser.add_argument("--samples", type=int, default=1000)
     seeds = range(parser.parse_args().samples)
     warnings.filterwarnings("ignore", "With .* clusters for")
-    for name, world in WORLDS.items():
+    folder, worlds = os.environ.get("SGDYN_DATA"), dict(WORLDS)
+    for name, variables in PLACEBOS.items() if folder else ():
+        worlds[name] = partial(placebo, pd.read_csv(Path(folder) / f"{name}.csv"), *variables)
+    for name, world in worlds.items():
         shares = 100 * np.mean([world(np.random.default_rng(seed)) for seed in seeds], axis=0)
         print(f"{name}: {shares.round(1)} of 100 intervals cover", flush=True)
-    if folder := os.environ.get("SGDYN_DATA"):
+    if folder:
         football(folder)
 
 
