@@ -15,7 +15,7 @@ signals', and each level's scores from its signals by regression.
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
 from sgdyn._base.types import Floats, Integers
 from sgdyn.counts.absorbed.deconvolution import Posteriors
@@ -65,7 +65,8 @@ def _dealt(chances: Floats, draws: Floats, bands: Integers) -> Floats:
     are spread.
     """
     dealt = np.empty(len(chances))
-    dealt[np.lexsort((draws, bands))] = chances[np.lexsort((chances, bands))]
+    # A number below 1 is added to each band's own, so that one sort orders by both.
+    dealt[np.argsort(bands + 0.5 * ndtr(draws))] = chances[np.argsort(bands + chances)]
     return dealt
 
 

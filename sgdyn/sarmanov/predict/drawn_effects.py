@@ -39,7 +39,7 @@ def with_drawn_effects(spec: CountSpec, params: Floats, rows: Rows) -> Rows:
     The quantiles are spread evenly over rows with similar means, so no seed is involved.
     """
     absorbed = spec.layout.absorbed
-    if not absorbed or rows.levels is None or rows.effects is None:
+    if not (absorbed and len(rows)) or rows.levels is None or rows.effects is None:
         return rows
     levels = rows.levels[:, absorbed.main]
     posteriors = [Posteriors(LevelTotals(*count.main_totals)) for count in absorbed.counts]

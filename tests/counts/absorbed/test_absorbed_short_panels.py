@@ -1,6 +1,7 @@
 """Short panels of rare counts: the dispersion, and averages that involve both counts."""
 
 import io
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -43,10 +44,16 @@ def test_alpha_is_reported_whether_it_came_out_large_or_small():
 @pytest.mark.parametrize(
     ("mean", "options", "tolerance"),
     # Three standard errors of each median
-    [(0.3, {}, 0.11), (10, {"spread": 1.5}, 0.025), (3, {"n_markets": 100}, 0.04)],
+    [(0.3, {}, 0.11), (10, {"spread": 1.5}, 0.025)],
 )
 def test_alpha_is_centred_on_the_truth(mean, options, tolerance):
     assert np.nanmedian(alphas(400, 300, mean, 0.5, **options)) == pytest.approx(0.5, rel=tolerance)
+
+
+@pytest.mark.slow
+def test_a_second_factor_with_many_levels_inflates_alpha_little():
+    """The effects use up 45% of the rows, which leaves a bias of about 5%."""
+    assert 0.48 < np.median(alphas(200, 300, 3, 0.5, n_markets=100)) < 0.55
 
 
 @pytest.mark.parametrize(("family", "intercept"), [("negbin1", 0.0), ("double_poisson", 1.5)])
@@ -67,6 +74,8 @@ def test_averaged_joint_chances_keep_the_correlation_of_the_effects():
     result = model("a + b ~ x | firm + year", data).fit()
     chance = result.get_prediction(which="event", event="a > 0 and b > 0", average=True)
     assert abs(chance.predicted - truth).item() < 2 * chance.se.item()
+    with pytest.raises(ValueError, match="nothing to predict"):
+        result.get_prediction(data.assign(x=np.nan), which="var", average=True)
 
 
 @pytest.mark.parametrize("kernel", ["auto", "rank"])
@@ -109,3 +118,15 @@ def test_a_loaded_result_refits_its_effects_only_when_they_are_needed(monkeypatc
     assert_allclose(loaded.test_dispersion(), result.test_dispersion())
     assert_allclose(loaded.model.fit().bse, result.bse)
     assert len(refits) == 1
+
+
+@pytest.mark.slow
+def test_a_million_rows_take_under_five_times_their_own_memory():
+    data, _ = panel(3, 333_333, 2, 0.5)
+    data = data.assign(**{f"z{k}": np.cos(np.arange(len(data)) * k) for k in range(1, 5)})
+    data["firm"] //= 7
+    tracemalloc.start()
+    model("a + b ~ x + z1 + z2 + z3 + z4 | firm + year", data).fit()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 5 * data.memory_usage().sum() + 50e6
