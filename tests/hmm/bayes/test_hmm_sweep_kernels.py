@@ -136,4 +136,4 @@ def test_cutting_the_table_of_patterns_into_segments_changes_no_result(shape, mo
 
     whole = estimates([1])
     monkeypatch.setattr(holes, "_ENTRIES_PER_SEGMENT", 300)
-    assert_allclose(estimates(range(4, 20)), whole, atol=1e-9)
+    assert_allclose(estimates(range(3, 20)), whole, atol=1e-9)
