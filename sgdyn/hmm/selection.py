@@ -269,7 +269,10 @@ def select_groups(
                 progress.advance(1 + folds)
                 continue
             result = MLResults(rival, record)
-            fits[label], rows[label] = _Fit(result, maxima, seed.spawn(folds)), _row(result, record)
+            fits[label], rows[label] = (
+                _Rival(result, maxima, seed.spawn(folds)),
+                _row(result, record),
+            )
             if not result.converged:
                 notes.append(f"{spell(label)}: the fit has not converged.")
             if marginal_likelihood:
@@ -318,7 +321,7 @@ def _rival_models(
     return rivals, varied
 
 
-class _Fit(NamedTuple):
+class _Rival(NamedTuple):
     """A rival's fit, the maxima from which its folds are searched, and each fold's generator."""
 
     result: MLResults
@@ -327,7 +330,7 @@ class _Fit(NamedTuple):
 
 
 def _cross_validate(
-    fits: dict[Any, _Fit], fold_of_firm: Integers, n_jobs: int, progress: Progress
+    fits: dict[Any, _Rival], fold_of_firm: Integers, n_jobs: int, progress: Progress
 ) -> dict[Any, Floats]:
     """Return each model's log-likelihood of each firm, under a fit without the firm's fold.
 

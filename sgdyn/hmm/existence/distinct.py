@@ -48,8 +48,8 @@ class DistinctGroups(NamedTuple):
     groups: Integers  # the group at each of those
 
 
-# All fits to a panel share its answer, for as long as the panel lasts. A panel is standardised for
-# one scaling and one choice of time effects, so the options that matter here come with it.
+# All fits to a panel share its answer, for as long as the panel lasts. A panel is laid out for one
+# set of numeric variables, one scaling and one choice of time effects, so those need no key.
 _ANSWERS: WeakKeyDictionary[TiledPanel, DistinctGroups] = WeakKeyDictionary()
 
 

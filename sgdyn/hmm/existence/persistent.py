@@ -15,12 +15,13 @@ import numpy as np
 from scipy.special import chdtri, gammaln
 
 from sgdyn._base.types import Flags, Floats, Integers
+from sgdyn._native import hmm_kernels
 from sgdyn.hmm.existence.histories import Histories
 from sgdyn.hmm.existence.rows import RIDGE
 
 # Each summary is a sum of past deviations that decays at this rate, over this power of their
 # number: the last one, their mean, the mean while it rests on few, and a mean of the recent ones.
-_DECAYS, _POWERS = np.array([0, 1, 1, 0.7]), np.array([0, 1, 2, 0])
+_DECAYS, _POWERS = np.array([0, 1, 1, 0.7]), np.array([0.0, 1, 2, 0])
 # A small panel uses only the first two or three, to keep this many rows for each slope.
 _ROWS_PER_SLOPE = 15
 # The degrees of freedom to choose from, about evenly spaced in their effect
@@ -34,7 +35,7 @@ _ROWS_FOR_TAILS = 1000
 # A fit without memory starts near its maximum, and needs few iterations. Its test has a low level,
 # since a false alarm loses real groups.
 _REFIT, _MEMORY_LEVEL = 4, 0.001
-_TINY = 1e-300  # keeps a density that underflows from dividing by 0
+_TINY = 1e-300  # keeps an empty sum from dividing by 0
 
 
 @dataclass(frozen=True)
@@ -152,14 +153,6 @@ def _row_facts(data: Histories, parameters: Estimates) -> tuple[Floats, Floats, 
     return inverses, log_determinants[by_row], spread, parameters.tail_dfs[later]
 
 
-def _times_precision(data: Histories, inverses: Floats, step: int, vectors: Floats) -> Floats:
-    """Multiply (any, variable, stretch) vectors by their rows' precision matrices."""
-    by_pattern = inverses[min(step, 1)]
-    if data.patterns.any(axis=1).sum() == 1:
-        return by_pattern[-1] @ vectors * data.present[step]
-    return (by_pattern[data.pattern[step]] @ vectors.T).T
-
-
 def _expect(data: Histories, parameters: Estimates) -> Expectation:
     """Filter and smooth.
 
@@ -169,42 +162,23 @@ def _expect(data: Histories, parameters: Estimates) -> Expectation:
     (n_steps, p, n), means = data.values.shape, parameters.means
     k, n_summaries = len(means), parameters.slopes.shape[1] // p
     inverses, log_determinants, spread, df = _row_facts(data, parameters)
-    constant = _t_constant(df, data.n_seen) - (log_determinants + data.n_seen * np.log(spread)) / 2
-    power, shocks = (df + data.n_seen) / 2, parameters.shocks[data.shock].swapaxes(1, 2)
-    decays = _DECAYS[:n_summaries, None, None]
-    divisors = np.arange(n_steps).clip(1)[:, None, None, None] ** _POWERS[:n_summaries, None, None]
-
-    pairs, squares = np.empty((2, n_steps, k, k, n))
+    constant = np.take_along_axis(_t_constant(df, np.arange(p + 1)), data.n_seen, axis=1)
+    constant -= (log_determinants + data.n_seen * np.log(spread)) / 2
+    shocks = parameters.shocks[data.shock].swapaxes(1, 2)
+    # Later rows have the second scale matrix, whose inverses follow those of the first.
+    pattern = data.pattern + len(data.patterns) * (np.arange(n_steps) > 0)[:, None]
+    divisors = np.arange(n_steps).clip(1)[:, None] ** _POWERS[:n_summaries]
+    of_rows = data.values, shocks, data.remembered.view(np.uint8), pattern
+    of_model = inverses.reshape(-1, p, p), means, parameters.slopes, parameters.transition
+    kernel = hmm_kernels.HistoryFilter(
+        (*of_rows, spread, (df + data.n_seen) / 2, df[:, 0]),
+        (*of_model, parameters.initial, _DECAYS, divisors),
+    )
+    evidence, (pairs, squares) = np.empty((n_steps, n)), np.empty((2, n_steps, k, k, n))
     memory, predicted = np.empty((n_steps, k, n_summaries * p, n)), np.empty((n_steps, k, p, n))
-    sums, filtered = np.zeros((k, n_summaries, p, n)), np.full((k, n), 1 / k)
-    loglike = constant.copy()
-    for step in range(n_steps):
-        memory[step] = (sums / divisors[step]).reshape(k, -1, n)
-        predicted[step] = parameters.slopes @ memory[step] + shocks[step]
-        deviations = data.values[step] - means[:, :, None]
-        both = np.concatenate([predicted[step], deviations])
-        weighted = _times_precision(data, inverses, step, both)
-        lengths = np.einsum("kpn,kpn->kn", both, weighted)
-        cross = np.einsum("jpn,kpn->jkn", predicted[step], weighted[k:])
-        squares[step] = np.maximum(lengths[:k, None] + lengths[k:] - 2 * cross, 0) / spread[step]
-
-        moves = parameters.transition if step else parameters.initial[None]
-        density = (1 + squares[step] / df[step]) ** -power[step] + _TINY
-        joint = filtered[:, None] * moves[:, :, None] * density
-        arrived = joint.sum(axis=0)
-        total = arrived.sum(axis=0)
-        loglike[step] += np.log(total)
-        filtered, pairs[step] = arrived / total, joint / arrived
-
-        if not data.remembered[step].all():
-            expected = np.einsum("jkn,jpn->kpn", pairs[step], predicted[step])
-            deviations = np.where(data.remembered[step], deviations, expected)
-        sums = decays * np.einsum("jkn,jspn->kspn", pairs[step], sums) + deviations[:, None]
-
-    for step in reversed(range(n_steps)):
-        pairs[step] *= filtered
-        filtered = pairs[step].sum(axis=1)
-    return Expectation(loglike[data.counted].sum(), pairs, squares, memory, predicted)
+    kernel.expect(evidence, pairs, squares, memory, predicted)
+    loglike = (constant + np.log(evidence))[data.counted].sum()
+    return Expectation(loglike, pairs, squares, memory, predicted)
 
 
 def _maximize(data: Histories, parameters: Estimates, expectation: Expectation) -> Estimates:
