@@ -30,6 +30,9 @@ COUNT_KERNELS = "independent", "laplace", "rank", "waiting_time", "gaussian_copu
 # A sum ends at a falling weight this far below the largest in logs, where it is lost in rounding.
 cdef double LOG_NEGLIGIBLE = -37
 cdef double TINY = 1e-300
+# An arrival is *likely* if due this many standard deviations early. Any other misses often enough
+# for the quick series of its chance of coming to leave ten digits of the chance that it does not.
+cdef double LIKELY_SIGMAS = 2.5
 
 # The gamma count's arrivals n to n + LANES. An arrival's chance of coming in time is exp(log_scale)
 # times `chance`, plus 1 if it is likely; so both tails keep their digits. `waiting` is the
@@ -246,6 +249,8 @@ cdef void advance_arrivals(
     """Move on to the arrivals from `first`, given those before. Arrival 0 is sure."""
     cdef Py_ssize_t i, n_likely = 0
     cdef double time = exp(log_time), log_share = log_time - log1p(time)
+    # As a product this holds for an infinite time too, whose series would never end.
+    cdef double last_likely = sqrt(time) * (sqrt(time) - LIKELY_SIGMAS)
     cdef double orders[LANES]
     cdef double later[LANES]
     cdef double* log_scale = arrivals.log_scale + 1
@@ -257,8 +262,8 @@ cdef void advance_arrivals(
     arrivals.likely[0] = arrivals.likely[LANES] if first else 1
     for i in range(LANES):
         orders[i] = shape * (first + i + 1)
-        arrivals.likely[i + 1] = orders[i] <= time
-        n_likely += orders[i] <= time
+        arrivals.likely[i + 1] = orders[i] <= last_likely
+        n_likely += orders[i] <= last_likely
     sum_gamma_series(orders, n_likely, time, chance)
     for i in range(n_likely):
         log_scale[i], chance[i] = 0, -gammaincc(orders[i], time)

@@ -17,25 +17,33 @@ cdef class Lookup(Emission):
         self.table = allocate(self.memory, self.totals_size)
 
     cdef void log_density(self, Py_ssize_t tile, double* out, double* scratch) noexcept nogil:
-        cdef Py_ssize_t j, k, lane, n = self.k_groups
-        cdef const double* logs
-        fill(out, n * LANES, 0)
-        for lane in range(LANES):
-            for j in range(self.level_of_cell.shape[1]):
-                logs = self.table + self.level_of_cell[tile * LANES + lane, j] * n
-                for k in range(n):
-                    out[k * LANES + lane] += logs[k]
+        cdef Py_ssize_t j, k, lane
+        cdef Py_ssize_t places[LANES]
+        cdef Input table = self.table
+        cdef Output logs = out
+        fill(logs, self.k_groups * LANES, 0)
+        for j in range(self.level_of_cell.shape[1]):
+            self.locate(tile, j, places)
+            for k in range(self.k_groups):
+                for lane in range(LANES):
+                    logs[k * LANES + lane] += table[places[lane] + k]
 
     cdef void accumulate(
         self, Py_ssize_t tile, const double* weights, double* totals, double* scratch, bitgen_t* rng
     ) noexcept nogil:
-        cdef Py_ssize_t j, k, lane, n = self.k_groups
-        cdef double* sums
+        cdef Py_ssize_t j, k, lane
+        cdef Py_ssize_t places[LANES]
+        for j in range(self.level_of_cell.shape[1]):
+            self.locate(tile, j, places)
+            for k in range(self.k_groups):
+                for lane in range(LANES):
+                    totals[places[lane] + k] += weights[k * LANES + lane]
+
+    cdef inline void locate(self, Py_ssize_t tile, Py_ssize_t j, Py_ssize_t* places) noexcept nogil:
+        """Write where each lane's level j begins, in the table and in the totals."""
+        cdef Py_ssize_t lane
         for lane in range(LANES):
-            for j in range(self.level_of_cell.shape[1]):
-                sums = totals + self.level_of_cell[tile * LANES + lane, j] * n
-                for k in range(n):
-                    sums[k] += weights[k * LANES + lane]
+            places[lane] = self.level_of_cell[tile * LANES + lane, j] * self.k_groups
 
     cdef bint maximize(self, const double* totals) except -1 nogil:
         return self.update(totals, False)

@@ -15,7 +15,7 @@ from sgdyn.counts.fit.incomplete import IncompleteLikelihood, Pooled
 from sgdyn.counts.joint.law import COPULA, KERNELS
 from sgdyn.hmm.components.count_m_step import (
     BRACKET_ROUNDING,
-    ExactLaws,
+    Solver,
     to_valid_values,
     to_working,
 )
@@ -24,8 +24,6 @@ from sgdyn.hmm.components.emission import CompiledPrior, Emission
 from sgdyn.hmm.data.panel import Panel
 from sgdyn.hmm.data.sample import PanelSample, require_count_cells
 from sgdyn.hmm.data.tiles import TiledPanel, distinct_rows
-
-Solver = ExactLaws | SummedLaws | SeparateMargins
 
 # A group whose mean is below this never shows the count.
 _NEVER = 1e-6
@@ -57,7 +55,7 @@ class Counts(Emission):
         solver: Solver | None = None,
     ) -> None:
         self.model, self.largest_counts = Pooled(family, kernel, largest_counts), largest_counts
-        self.solver = solver = solver or ExactLaws()
+        self.solver = solver = solver or Solver()
         self.default_starts, self.search_effort = solver.default_starts, solver.search_effort
         self.m_step_cost = solver.m_step_cost
         super().__init__(k_groups, len(largest_counts), self.model.size)
@@ -102,13 +100,13 @@ class Counts(Emission):
 
     def stand_in(self) -> tuple[Emission, bool] | None:
         """Return the same counts with a compiled M-step, or else independent ones."""
-        if isinstance(self.solver, SeparateMargins):
+        if self.solver.separates_counts:
             return None
-        own = self.model.family.name, self.kernel
-        nearest = "poisson" if own[0] == "poisson" else "negbin", "independent"
-        if own != nearest and isinstance(self.solver, ExactLaws) and self._can_be_summed:
-            return self._variant(*own, SummedLaws()), True
-        return self._variant(*nearest, SeparateMargins()), own == nearest
+        named = self.model.family.name, self.kernel
+        nearest = "poisson" if named[0] == "poisson" else "negbin", "independent"
+        if named != nearest and not self.solver.is_compiled and self._can_be_summed:
+            return self._variant(*named, SummedLaws()), True
+        return self._variant(*nearest, SeparateMargins()), named == nearest
 
     @property
     def _can_be_summed(self) -> bool:
@@ -116,10 +114,8 @@ class Counts(Emission):
 
     def falls_short(self, values: Floats) -> bool:
         """Tell whether a correlation has reached the cap that only the compiled copula has."""
-        if self.kernel != COPULA or not isinstance(self.solver, SummedLaws):
-            return False
         strongest = abs(self.by_group(values)[:, -1]).max()
-        return bool(strongest >= hmm_kernels.LARGEST_SERIES_CORRELATION)
+        return bool(self.kernel == COPULA and strongest >= self.solver.largest_correlation)
 
     def finishers(self) -> list[Emission]:
         if self._can_be_summed:
@@ -265,7 +261,7 @@ class Counts(Emission):
         return np.column_stack([logs, *(logs[:, j] * logs[:, k] for j, k in self.pairs)])
 
     def sizes(self, totals: Floats) -> Floats:
-        times_counted = self.n_variables if isinstance(self.solver, SeparateMargins) else 1
+        times_counted = self.n_variables if self.solver.separates_counts else 1
         return totals.reshape(-1, self.k_groups).sum(axis=0) / times_counted
 
     def gradient(self, values: Floats, totals: Floats, panel: TiledPanel) -> Floats:

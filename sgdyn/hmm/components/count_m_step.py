@@ -1,7 +1,5 @@
 """The exact densities and M-step of groups of counts, by the count model's own likelihood."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from sgdyn._base.types import Floats
@@ -28,11 +26,14 @@ def to_valid_values(model: Pooled, working: Floats) -> Floats:
     return np.reshape([model.coordinates.to_natural(x) for x in valid], working.shape)
 
 
-@dataclass(frozen=True)
-class ExactLaws:
-    """Any family and kernel at any counts, in Python. It is slow, so its searches are short."""
+class Solver:
+    """Computes a count emission's densities and M-step: here in Python, for any counts."""
 
+    # As in `Emission`. A search begins with independent counts, whose maxima it only corrects.
     default_starts, search_effort, m_step_cost = 16, 0.2, 10_000_000
+    is_compiled = False
+    separates_counts = False  # whether it takes them as independent, and totals cells and not rows
+    largest_correlation = np.inf  # a cap on the copula's, if lower than the model's own
 
     def compile(
         self, model: Pooled, panel: TiledPanel, k_groups: int, least_weight: float
@@ -50,9 +51,9 @@ class CountMStep:
         self.model, self.rows = model, rows
         self.likelihood = IncompleteLikelihood.of(self.model, rows)
         self.least_weight = least_weight
-        # The M-step has to compute the table that is asked for next.
-        self._values: Floats = np.empty(0)
-        self._table: Floats = np.empty(0)
+        # Each group's last log probabilities, by its values. The M-step has to compute the table
+        # that is asked for next, and a fit's last steps only put the groups in another order.
+        self._columns: dict[bytes, Floats] = {}
 
     def straighten(self, values: Floats) -> Floats:
         """Return the working parameters, along which EM is extrapolated."""
@@ -67,16 +68,23 @@ class CountMStep:
 
     def tabulate(self, values: Floats) -> Floats | None:
         """Return each row's log probability in each group, or None if the values are invalid."""
-        if np.array_equal(values, self._values):
-            return self._table
-        unclipped = to_working(self.model, values)
-        working = np.clip(unclipped, *self.model.limits)
-        if not np.allclose(working, unclipped, 1e-9, 1e-12):
-            return None
-        if not all(self.model.slack(x) > -BRACKET_ROUNDING for x in working):
-            return None
-        table = np.column_stack([self._logs(x) for x in working])
-        return None if np.isnan(table).any() else table
+        columns = {}
+        for key, group in self._by_key(values):
+            column = self._columns[key] if key in self._columns else self._column(group)
+            if column is None or np.isnan(column).any():
+                return None
+            columns[key] = column
+        self._columns = columns
+        return np.column_stack([columns[key] for key, _ in self._by_key(values)])
+
+    def _by_key(self, values: Floats) -> list[tuple[bytes, Floats]]:
+        return [(group.tobytes(), group) for group in values.reshape(-1, self.model.size)]
+
+    def _column(self, group: Floats) -> Floats | None:
+        unclipped = self.model.coordinates.to_working(group)
+        x = np.clip(unclipped, *self.model.limits)
+        valid = np.allclose(x, unclipped, 1e-9, 1e-12) and self.model.slack(x) > -BRACKET_ROUNDING
+        return self._logs(x) if valid else None
 
     def maximize(self, values: Floats, weights: Floats, afresh: bool) -> Floats | None:
         """Raise each group's weighted likelihood, or return None if a group has emptied."""
@@ -91,10 +99,8 @@ class CountMStep:
                 x, logs = self._improve(x, shares)
             groups.append(self.model.coordinates.to_natural(x))
             columns.append(logs)
-        if np.isnan(table := np.column_stack(columns)).any():
-            return None
-        self._values, self._table = np.concatenate(groups), table
-        return self._values
+        self._columns = dict(zip(map(np.ndarray.tobytes, groups), columns, strict=True))
+        return None if np.isnan(columns).any() else np.concatenate(groups)
 
     def _from_moments(self, weights: Floats) -> Floats:
         model, params = self.model, np.zeros(self.model.size)

@@ -1,7 +1,5 @@
 """Compiled M-steps for groups of counts, which stand in for the exact one of `count_m_step`."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from scipy.special import gammaln, xlogy
 
@@ -10,6 +8,7 @@ from sgdyn._native import hmm_kernels
 from sgdyn.counts.fit.incomplete import Pooled
 from sgdyn.counts.joint.bracket import corner_sides
 from sgdyn.counts.joint.law import COPULA
+from sgdyn.hmm.components.count_m_step import Solver
 from sgdyn.hmm.components.emission import DEFAULT_STARTS
 from sgdyn.hmm.data.tiles import TiledPanel
 
@@ -24,11 +23,11 @@ _REACH, _LEAST_REACH = 20, 512
 _CORNER_WEIGHTS = 1e-3, 1e-5, 1e-7, 1e-10
 
 
-@dataclass(frozen=True)
-class SeparateMargins:
+class SeparateMargins(Solver):
     """Independent Poisson or negative binomial counts of any size, as quick as normal variables."""
 
     default_starts, search_effort, m_step_cost = DEFAULT_STARTS, 1.0, 0
+    is_compiled = separates_counts = True
 
     def compile(
         self, model: Pooled, panel: TiledPanel, k_groups: int, least_weight: float
@@ -42,13 +41,14 @@ class SeparateMargins:
         )
 
 
-@dataclass(frozen=True)
-class SummedLaws:
+class SummedLaws(Solver):
     """Any family and kernel, with each count's law summed from 0."""
 
-    corner_weight: float = _CORNER_WEIGHTS[0]
-    # Its search begins with the maxima of `SeparateMargins`, which it only has to correct.
-    default_starts, search_effort, m_step_cost = 16, 0.2, 100_000
+    m_step_cost, is_compiled = 100_000, True
+    largest_correlation = hmm_kernels.LARGEST_SERIES_CORRELATION
+
+    def __init__(self, corner_weight: float = _CORNER_WEIGHTS[0]) -> None:
+        self.corner_weight = corner_weight
 
     @staticmethod
     def serves(model: Pooled, largest_count: float) -> bool:
@@ -82,7 +82,7 @@ class SummedLaws:
         limits = np.zeros((2, 2 * p + n_pairs))
         limits[:, places] = model.limits
         if model.kernel == COPULA:
-            limits[:, -1] = np.array([-1, 1]) * hmm_kernels.LARGEST_SERIES_CORRELATION
+            limits[:, -1] = -self.largest_correlation, self.largest_correlation
         options = limits, places, k_groups, least_weight, self.corner_weight
         return hmm_kernels.DependentCounts(row_of_cell, slots, len(rows), laws, *options)
 

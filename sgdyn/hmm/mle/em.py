@@ -36,6 +36,7 @@ class Run(NamedTuple):
     values: Floats
     loglike: float
     iterations: int = 0
+    converged: bool = False  # whether the first-order conditions were seen to hold
 
 
 class Climber(NamedTuple):
@@ -88,8 +89,9 @@ class Climber(NamedTuple):
             values, done = run.values, done + run.iterations
         if done and self.engine.set(values := likelihood.emission.made_valid(values)):
             totals = self.engine.expect()
-            if done >= maxiter or largest_gradient(likelihood, values, totals) < _FINAL_GRADIENT:
-                return Run(values, self.engine.loglike, done)
+            converged = bool(largest_gradient(likelihood, values, totals) < _FINAL_GRADIENT)
+            if converged or done >= maxiter:
+                return Run(values, self.engine.loglike, done, converged)
         run = self._converge(values, maxiter - done, tol, largest_gradient)
         return run._replace(iterations=done + run.iterations)
 
@@ -117,7 +119,7 @@ class Climber(NamedTuple):
                 table += lift * _NEGLIGIBLE_COUNT / np.maximum(counts.sum(axis=1, keepdims=True), 1)
                 table /= table.sum(axis=1, keepdims=True)
             elif gradient(likelihood, values, totals) < _FINAL_GRADIENT:
-                return Run(values, engine.loglike, done)
+                return Run(values, engine.loglike, done, converged=True)
             else:
                 tol /= 10
 

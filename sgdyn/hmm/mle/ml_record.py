@@ -79,12 +79,12 @@ def find_maxima(
         climber = em.Climber(likelihood, engine, progress)
         climb = climber.polish if method == "search" else climber.iterate
         modes = search.refine(climber, modes, partial(climb, maxiter=maxiter, tol=tol))
-    if not modes:
-        raise CollapseError(explain_collapse(spec.sample, data.panel, spec.emission))
-    best = modes[0]
-    with likelihood.at(best.values) as engine:
+        if not modes:
+            raise CollapseError(explain_collapse(spec.sample, data.panel, spec.emission))
+        best = modes[0]
+        require_valid(engine, best.values)
         totals = engine.expect()
-    gradient = em.largest_gradient(likelihood, best.values, totals)
+    gradient = 0 if best.converged else em.largest_gradient(likelihood, best.values, totals)
     heights = [mode.loglike + spec.rule.penalty(mode.values) for mode in modes]
     columns = {"llf": np.array(heights) + spec.log_jacobian(data.panel).sum()}
     for name in ("found", "thin"):

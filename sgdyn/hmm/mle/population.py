@@ -38,7 +38,8 @@ class Mode:
     sizes: Floats
     thin: bool
     found: int = 1
-    iterations: int = 0
+    iterations: int = 0  # of its final climb
+    converged: bool = False  # whether that saw the first-order conditions hold
 
     def __post_init__(self) -> None:
         self.rank = self.thin, -self.loglike  # a key that sorts the best first

@@ -223,7 +223,8 @@ def refine(climber: em.Climber, modes: list[Mode], climb: Callable[[Floats], em.
         run = climb(rough.values)
         if run.loglike > -np.inf:
             mode = describe(climber.likelihood, climber.engine, run.values)
-            polished.append(replace(mode, found=rough.found, iterations=run.iterations))
+            mode.found, mode.iterations, mode.converged = rough.found, run.iterations, run.converged
+            polished.append(mode)
     return merge(merge([], polished), modes)
 
 

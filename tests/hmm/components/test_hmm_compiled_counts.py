@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from sgdyn import StrategicGroupHMM
 from sgdyn._base.parallel import Progress
 from sgdyn._native import hmm_kernels
+from sgdyn.hmm.components.count_m_step import CountMStep
 from sgdyn.hmm.components.count_stand_ins import SummedLaws
 from sgdyn.hmm.mle import search
 
@@ -66,6 +67,20 @@ def test_the_compiled_step_has_the_exact_likelihood_and_its_maximum(family, kern
 )
 def test_the_same_for_rare_large_and_dispersed_counts(family, kernel, shape, means):
     check_against_the_exact_step(family, kernel, counts(1, 2, means, shape))
+
+
+@pytest.mark.parametrize("kernel", ["laplace", "waiting_time"])
+def test_the_final_climb_reaches_the_bound_without_pythons_step(kernel, monkeypatch):
+    panel = counts(0, 2, (1.5, 9), 0.7)
+    with monkeypatch.context() as patch:
+        patch.delattr(CountMStep, "maximize")
+        result = StrategicGroupHMM(panel, 2, family="gamma_count", kernel=kernel).fit(starts=1)
+    assert result.converged
+    exact, values = result.model.observed.likelihood, result._values
+    assert exact.emission.on_bound(values).any()
+    with exact.at(values) as slow:
+        slow.em(1, 0)
+        assert slow.evaluate() == pytest.approx(exact.loglike(values), abs=1e-7)
 
 
 @pytest.mark.slow
