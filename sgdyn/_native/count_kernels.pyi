@@ -1,7 +1,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from sgdyn._base.types import Flags, Floats
+from sgdyn._base.types import Flags, Floats, Integers
 
 EFRON: int
 STIRLING: int
@@ -17,6 +17,7 @@ def series_cumulants(
 ) -> Floats: ...
 def chain_jets(outer: Floats, inner: list[Floats]) -> Floats: ...
 def inflate_jets(log_mass: Floats, log_odds: Floats, holds_zero: NDArray[np.uint8]) -> Floats: ...
+def chebyshev_sums(coefficients: Floats, sizes: Integers, points: Floats) -> Floats: ...
 def invert_mean(index: Floats, mean: Floats) -> Floats: ...
 def tail_ratios(
     counts: Floats,

@@ -22,7 +22,12 @@ def in_batches(
 
     starts = range(0, n_rows, batch_rows)
     with single_threaded_blas(), thread_map(n_jobs, len(starts)) as mapper:
-        return np.concatenate(list(mapper(run, starts)), -1)
+        # Each part is moved to its place as it comes, so the parts are never all held at once.
+        for start, part in zip(starts, mapper(run, starts), strict=True):
+            if not start:
+                whole = np.empty((*part.shape[:-1], n_rows), part.dtype)
+            whole[..., start : start + batch_rows] = part
+    return whole
 
 
 def spread_rows(means: Floats, weights: Floats, size: int) -> Integers:

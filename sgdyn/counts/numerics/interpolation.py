@@ -6,11 +6,11 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from sgdyn._base.types import Floats
+from sgdyn.counts.numerics.surfaces import Surface
 
 _DEGREES = 24  # terms in a series; a range that needs more is halved
 _NODES = chebyshev.chebpts1(_DEGREES)
 _TO_COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, _DEGREES - 1)).T
-_POINTS_IN_CACHE = 4096  # whose polynomials fit in the processor's cache together
 
 
 def interpolate(
@@ -40,7 +40,6 @@ def interpolate(
         if not (abs(coefficients[..., -3:]) <= tolerance(samples)).all():
             ranges += np.split(part, [max(int(np.searchsorted(part, center)), 1)])[::-1]
             continue
-        for start in range(0, len(part), _POINTS_IN_CACHE):
-            scaled = (part[start : start + _POINTS_IN_CACHE] - center) / radius
-            parts.append(coefficients @ chebyshev.chebvander(scaled, _DEGREES - 1).T)
+        series = Surface(part[[0, -1], None], coefficients.reshape(-1, _DEGREES))
+        parts.append(series(part[None]).reshape(*coefficients.shape[:-1], -1))
     return np.concatenate(parts, axis=-1).take(positions, axis=-1)

@@ -27,11 +27,10 @@ class Jet:
     @classmethod
     def predictor(cls, values: Floats, position: int, width: int) -> "Jet":
         """Return one of the predictors themselves, or a constant if it lies beyond `width`."""
-        data = np.empty((1 + width + width**2, len(values)))
+        data = np.zeros((1 + width + width**2, len(values)))
         data[0] = values
-        if width:
-            data[1:] = 0
-            data[1 + position : min(2 + position, 1 + width)] = 1
+        if position < width:
+            data[1 + position] = 1
         return cls(data, width)
 
     @property

@@ -10,6 +10,7 @@ from numpy.polynomial import chebyshev
 from scipy.fft import dctn
 
 from sgdyn._base.types import Floats, Integers
+from sgdyn._native import count_kernels
 
 # Takes points of shape (dimensions, points), and gives values of shape (values, points).
 Function = Callable[[Floats], Floats]
@@ -17,8 +18,6 @@ Function = Callable[[Floats], Floats]
 _FIRST_NODES = 8  # along each axis; enough to see how fast the coefficients fall
 _SPARE_NODES = 2  # beyond those that this rate of fall calls for
 _MOST_GROWTH = 2.5  # of an axis in one round, since a rate from few coefficients may mislead
-# Points are evaluated together while their partial sums fit the cache, or Python's overhead tells.
-_CELLS_IN_CACHE, _LEAST_POINTS = 2**17, 512
 # A grid has hundreds of nodes, and pays if it serves a few times as many rows.
 LEAST_ROWS, ROWS_PER_NODE = 1000, 3
 _OUTLYING = 0.005  # the share of rows that `in_most_rows` leaves off each side of its grid
@@ -96,21 +95,10 @@ class Surface:
         """Return the values at points in the box."""
         low, high = self.box[..., None]
         scaled = (2 * points - (high + low)) / (high - low)
-        # The longest axis goes last, where a matrix product sums over it.
-        order, values = np.argsort(self.sizes), np.empty((len(self.coefficients), points.shape[1]))
-        coefficients = self.coefficients.transpose(0, *(order + 1)).copy()
-        flat = coefficients.reshape(-1, coefficients.shape[-1])
-        step = max(_CELLS_IN_CACHE // len(flat), _LEAST_POINTS)
-        for start in range(0, points.shape[1], step):
-            part = slice(start, start + step)
-            bases = chebyshev.chebvander(scaled[order, part], self.sizes.max() - 1).transpose(
-                0, 2, 1
-            )
-            sums = (flat @ bases[-1]).reshape(*coefficients.shape[:-1], -1)
-            for basis in bases[-2::-1]:
-                sums = np.einsum("...kn,kn->...n", sums, basis[: sums.shape[-2]])
-            values[:, part] = sums
-        return values
+        order = np.argsort(self.sizes)  # the sum over the last axis is the quickest
+        flat = self.coefficients.transpose(0, *(order + 1)).reshape(len(self.coefficients), -1)
+        arguments = flat, self.sizes[order], scaled[order]
+        return count_kernels.chebyshev_sums(*map(np.ascontiguousarray, arguments))
 
 
 def in_most_rows(

@@ -36,6 +36,8 @@ class AcrossRows:
         self._spec, self._places, self._in_logs = spec, places, in_logs
         # By the values of the predictors that do not vary, with None for those that do
         self._surfaces: dict[tuple[float | None, ...], Surface] = {}
+        # The rows and parameters of the last call, and their predictors, which each nudge needs
+        self._last: tuple[Rows, Floats, dict[int, Floats] | None] | None = None
         self._asked = 0  # distinct rows so far
         self._failed_at = 0  # the same, when a grid last failed
 
@@ -43,9 +45,11 @@ class AcrossRows:
         self, exact: Callable[[Rows, Nudges], Floats], params: Floats, rows: Rows, nudges: Nudges
     ) -> Floats:
         """Return `exact(rows, nudges)`, shape (values, rows), from a grid if one serves."""
-        if (linear := self._linear(params, rows)) is None:
+        if not (self._last and self._last[0] is rows and np.array_equal(self._last[1], params)):
+            self._last = rows, params.copy(), self._linear(params, rows)
+        if (linear := self._last[2]) is None:
             return exact(rows, nudges)
-        points = {k: values + nudges.get(k, 0) for k, values in linear.items()}
+        points = linear | {k: linear[k] + step for k, step in nudges.items() if k in linear}
         varying = [k for k, values in points.items() if np.ptp(values)]
         first, n_jobs = rows.take(slice(1)), self._spec.n_jobs
 
