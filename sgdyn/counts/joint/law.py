@@ -339,7 +339,7 @@ def joint_law(
     omega: Floats,
     kernel: str,
     standardized: bool = False,
-    n_jobs: int = -1,
+    n_jobs: int = 1,
     shrinkage: Floats | None = None,
 ) -> JointLaw:
     """Return the law under a named kernel, valid in every row unless `shrinkage` is given.

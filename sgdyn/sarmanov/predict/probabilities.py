@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import combinations
 from math import comb, prod
 from typing import Any
@@ -107,9 +108,12 @@ class Question:
         return law.covariance().reshape(-1, len(law)).T, labels
 
     def _correlation(self, law: JointLaw) -> tuple[Floats, pd.Index]:
+        return law.select(self.unknown).correlations().T, self._pair_labels
+
+    @cached_property
+    def _pair_labels(self) -> pd.Index:
         pairs = list(combinations([self.names[k] for k in self.unknown], 2))
-        labels = pd.MultiIndex.from_tuples(pairs, names=["first", "second"])
-        return law.select(self.unknown).correlations().T, labels
+        return pd.MultiIndex.from_tuples(pairs, names=["first", "second"])
 
     def _event(self, law: JointLaw) -> tuple[Floats, pd.Index]:
         assert self.event
