@@ -1,6 +1,7 @@
-"""Imports point one way, those for types and those inside functions included."""
+"""Imports point one way, as docs/architecture.md says, and that page names only what exists."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -84,3 +85,17 @@ def test_no_test_module_imports_another():
     names = {name for file in (ROOT / "tests").rglob("*.py") for name in imported_by(file)}
     assert "sgdyn" in names
     assert not [name for name in names if name.startswith(("test_", "tests."))]
+
+
+def test_the_architecture_names_only_what_exists():
+    page = re.sub(r"(?s)```.*?```", "", (ROOT / "docs" / "architecture.md").read_text("utf-8"))
+    sources = [
+        file
+        for folder in ("sgdyn", "tests")
+        for file in (ROOT / folder).rglob("*")
+        if file.suffix in (".py", ".pyi", ".pyx", ".pxi", ".build")
+    ]
+    words = {word for file in sources for word in re.findall(r"\w+", file.read_text("utf-8"))}
+    paths = "\n".join(file.as_posix() for file in sources)
+    names = re.findall(r"`([\w./]+)`", page)
+    assert not [x for x in names if f"/{x}" not in paths and not words >= set(x.split("."))]
