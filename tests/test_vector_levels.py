@@ -64,7 +64,7 @@ def test_the_fastest_level_is_chosen_unless_one_is_forced():
     level = os.environ.get("SGDYN_SIMD") or supported_levels()[-1]
     assert _native.hmm_kernels.__name__.endswith(level)
     assert _native.count_kernels.__name__.endswith(level)
-    assert _native.tail_kernels.__name__.endswith(level.replace("avx512", "avx2"))
+    assert _native.level_kernels.__name__.endswith(level.replace("avx512", "avx2"))
 
 
 @pytest.mark.parametrize("level", [each for each in supported_levels() if each != _native.LEVEL])
