@@ -12,10 +12,7 @@ from sgdyn.hmm.components.count_m_step import Solver
 from sgdyn.hmm.components.emission import DEFAULT_STARTS
 from sgdyn.hmm.data.tiles import TiledPanel
 
-# Beyond these counts a sum from 0 is no faster than Python's M-step. The second limit is for the
-# families and the kernel whose terms are costly.
-_LARGEST_SUMMED, _LARGEST_COSTLY = 1000, 200
-_COSTLY = {"gamma_count", "double_poisson_stirling", COPULA}
+_LARGEST_SUMMED = 1000  # Beyond this count a sum from 0 is no faster than Python's M-step.
 # Sums may run to 20 times the largest count and 512 more, past the tail of any law that fits.
 _REACH, _LEAST_REACH = 20, 512
 # A barrier keeps a maximum about its weight below one on Sarmanov's bound. A search follows the
@@ -55,8 +52,7 @@ class SummedLaws(Solver):
         """Tell whether a model is compiled, and its counts are small enough to gain by that."""
         family, kernel = model.family.name, model.kernel
         compiled = family in hmm_kernels.COUNT_FAMILIES and kernel in hmm_kernels.COUNT_KERNELS
-        limit = _LARGEST_COSTLY if _COSTLY & {family, kernel} else _LARGEST_SUMMED
-        return compiled and largest_count <= limit
+        return compiled and largest_count <= _LARGEST_SUMMED
 
     @classmethod
     def ever_closer(cls, model: Pooled) -> list["SummedLaws"]:

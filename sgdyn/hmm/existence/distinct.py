@@ -61,7 +61,7 @@ def find_distinct(panel: TiledPanel, emission: Emission, time_effects: bool) -> 
         values, steps = panel.rows(slice(None))[:, :n_numeric], np.arange(panel.n_steps)
         rows = HistoryRows(values, panel.firm_of_step, panel.period_of_step, panel.controls, steps)
         with single_threaded_blas():
-            rows = without_own_past(rows).keep(np.isfinite(values).any(axis=1))
+            rows = without_own_past(rows).keep(np.isfinite(values).sum(axis=1) > 0)
             rows = prepare(rows, emission.scaling == "counts", time_effects)
             _ANSWERS[panel] = _choose_from_ladder(rows)
     return _ANSWERS[panel]

@@ -84,6 +84,12 @@ def test_the_final_climb_reaches_the_bound_without_pythons_step(kernel, monkeypa
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["rank", "waiting_time", "gaussian_copula"])
+def test_the_same_for_gamma_counts_in_the_hundreds(kernel):
+    check_against_the_exact_step("gamma_count", kernel, counts(1, 2, (100, 500), 200))
+
+
+@pytest.mark.slow
 def test_a_correlation_beyond_the_compiled_cap_is_reached():
     panel = counts(2, 2, (25, 25), 0.5).clip(max=150)
     result = StrategicGroupHMM(panel, 2, family="negbin", kernel="gaussian_copula").fit(starts=2)
