@@ -4,7 +4,6 @@ The recommendation rests on the rows alone, so one cheap fit of one group gives 
 """
 
 import os
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -220,10 +219,7 @@ def real_panels(folder):
         data = pd.read_csv(folder / file)
         model = sgdyn.StrategicGroupHMM.from_formula(formula, data, 2, entity=entity, time="year")
         choice = sgdyn.select_groups(model, folds=0, n_jobs=1, disp=False)
-        start = time.process_time()
-        model.fit(choice.results[2].params, n_jobs=1).test_groups()
-        seconds = f"{time.process_time() - start:.1f}"
-        yield name, choice.recommended, choice.typology, choice.best["bic"], seconds
+        yield name, choice.recommended, choice.typology, choice.best["bic"]
 
 
 def main(replications=25):
@@ -232,5 +228,5 @@ def main(replications=25):
     print_table(["Independent rows", "Recommended", "BIC"], against_bic(replications))
     if folder := os.environ.get("SGDYN_DATA"):
         print()
-        header = ["Real panel", "Recommended", "Typology", "BIC", "CPU seconds for the test"]
+        header = ["Real panel", "Recommended", "Typology", "BIC"]
         print_table(header, real_panels(Path(folder)))

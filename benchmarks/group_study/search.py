@@ -1,12 +1,12 @@
-"""How often the default search reaches the best known maximum of real panels, and at what cost."""
+"""How often the default search reaches the best known maximum of real panels."""
 
 import os
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from statsmodels.datasets import grunfeld
 from worlds import print_table
 
 from sgdyn import StrategicGroupHMM
@@ -25,6 +25,7 @@ class Panel(NamedTuple):
     family: str = "normal"
     # The highest log-likelihood that any earlier search has found, for each of GROUPS
     known: tuple[float, ...] = (-np.inf,) * len(GROUPS)
+    time_effects: bool = False
 
 
 PANELS = {
@@ -43,7 +44,7 @@ PANELS = {
         "ER + LA + np.log(Y2 / Y1) + np.log(TA) + I(TC / TA)",
         known=(21734.0123, 22948.4495, 23596.6507, 24172.1786),
     ),
-    # The search was not tuned to the rest.
+    # Of the rest, the search was tuned only to the schooling and to Grunfeld.
     "Lenders' earnings": Panel(
         "fca_associations", "equity_assets + roa + expense_assets + np.log(assets)"
     ),
@@ -57,7 +58,16 @@ PANELS = {
         "german_health_1984_88", "np.log(hhninc + 0.1) + np.sqrt(docvis) + age", "id > 4500"
     ),
     "Households' schooling": Panel(
-        "german_health_1984_88", "hhninc + np.log1p(docvis) + educ", "id % 8 == 0"
+        "german_health_1984_88",
+        "hhninc + np.log1p(docvis) + educ",
+        "id % 8 == 0",
+        known=(-10333.5416, -9910.7502, -9083.7935, -8847.22),
+    ),
+    "Grunfeld, time effects": Panel(
+        "grunfeld",
+        "invest + value + capital",
+        known=(-np.inf, -3684.2165, -3592.28, -np.inf),
+        time_effects=True,
     ),
     "Visits (Poisson)": Panel(
         "german_health_1984_88", "docvis + hospvis", "id % 4 == 0", "poisson"
@@ -68,12 +78,18 @@ PANELS = {
 }
 
 
+def read(file):
+    if file == "grunfeld":
+        return grunfeld.load_pandas().data.rename(columns={"firm": "id"})
+    return pd.read_csv(Path(os.environ["SGDYN_DATA"]) / f"{file}.csv")
+
+
 def build(panel, k_groups):
-    data = pd.read_csv(Path(os.environ["SGDYN_DATA"]) / f"{panel.file}.csv").query(panel.rows)
+    data = read(panel.file).query(panel.rows)
     data["firm"] = data.get("id", data.get("isocode", 0))
-    options = {"family": panel.family} | (
-        {} if panel.family == "normal" else {"kernel": "independent"}
-    )
+    options = {"family": panel.family, "time_effects": panel.time_effects}
+    if panel.family != "normal":
+        options["kernel"] = "independent"
     return StrategicGroupHMM.from_formula(
         panel.formula, data, k_groups, entity="firm", time="year", **options
     )
@@ -88,14 +104,12 @@ def height(model, seed):
 
 def cell(model, known, replications):
     """Count the seeds that reach the best of all their fits and of `known`."""
-    began = time.process_time()
     heights = np.array([height(model, 100 + seed) for seed in range(replications)])
-    seconds = (time.process_time() - began) / replications
     if heights.max() == -np.inf:
         return "collapses"
     gaps = max(known, heights.max()) - heights
     hits = int(np.count_nonzero(gaps < SAME_HEIGHT))
-    return f"{hits} ({seconds:.1f} s)" + f", {gaps.max():.1f} short" * (hits < replications)
+    return str(hits) + f", {gaps.max():.1f} short" * (hits < replications)
 
 
 def row(name, replications):
