@@ -87,7 +87,9 @@ class Climber(NamedTuple):
             if run.loglike == -np.inf:
                 break
             values, done = run.values, done + run.iterations
-        if done and self.engine.set(values := likelihood.emission.made_valid(values)):
+        if done and not self.engine.set(values):
+            values = likelihood.emission.made_valid(values)
+        if done and self.engine.set(values):
             totals = self.engine.expect()
             converged = bool(largest_gradient(likelihood, values, totals) < _FINAL_GRADIENT)
             if converged or done >= maxiter:
