@@ -206,7 +206,9 @@ def test_marginal_likelihood_matches_enumeration(two_modes):
     assert value == pytest.approx(logsumexp(joint), abs=4 * error)
 
 
-@pytest.mark.parametrize("covariance", ["full", "diagonal", "tied"])
+@pytest.mark.parametrize(
+    "covariance", ["full", *(pytest.param(x, marks=pytest.mark.slow) for x in ("diagonal", "tied"))]
+)
 def test_marginal_likelihood_matches_prior_simulation_when_labels_switch(covariance):
     rng, n = np.random.default_rng(3), 200_000
     panel = rng.normal(size=(2, 3, 2))
@@ -237,13 +239,8 @@ def test_marginal_likelihood_matches_prior_simulation_when_labels_switch(covaria
     assert value == pytest.approx(np.log(likelihood.mean()), abs=4 * error)
 
 
-@pytest.mark.parametrize(
-    ("name", "k"),
-    [
-        ("FCA5", 3),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in [("FCA5", 2), ("BANK5", 3)]),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "k"), [("FCA5", 2), ("FCA5", 3), ("BANK5", 3)])
 def test_default_chains_mix_on_real_panels(real_data, name, k):
     result = real_model(real_data, name, k).fit_gibbs()
     table = result.diagnostics(covariances=False)

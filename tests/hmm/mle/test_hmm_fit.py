@@ -225,8 +225,9 @@ def test_penn_world_table_with_its_missing_cells(real_data):
     assert (abs(posterior.params - result.params) < 2 * result.bse).all()
 
 
-@pytest.mark.parametrize("reps", [60, pytest.param(1000, marks=pytest.mark.slow)])
-def test_intervals_cover(reps):
+@pytest.mark.slow
+def test_intervals_cover():
+    reps = 1000
     truth, rng = two_groups(2.0, ((0.95, 0.05), (0.15, 0.85))), np.random.default_rng(3)
     targets = {
         "means": truth.means.ravel(),
