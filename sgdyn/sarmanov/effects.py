@@ -15,7 +15,7 @@ from sgdyn._base.uncertainty import Uncertainty
 from sgdyn._base.wording import list_names
 from sgdyn.sarmanov.data.count_data import CountData
 from sgdyn.sarmanov.data.count_spec import CountSpec
-from sgdyn.sarmanov.inference.fit_record import Carry, FitRecord
+from sgdyn.sarmanov.inference.fit_record import DeltaMethod, FitRecord
 from sgdyn.sarmanov.predict.changes import Jump, RegressorChanges
 from sgdyn.sarmanov.predict.effect_place import EffectPlace
 from sgdyn.sarmanov.predict.laws import is_unbounded
@@ -122,7 +122,7 @@ def marginal_effects(
     spec: CountSpec,
     data: CountData,
     record: FitRecord,
-    carry: Carry,
+    carry: DeltaMethod,
     targets: list[Target],
     at: str,
     method: str,

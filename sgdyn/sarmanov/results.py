@@ -23,8 +23,9 @@ from sgdyn._base.types import Floats, Seed
 from sgdyn._base.uncertainty import Uncertainty
 from sgdyn._base.wald_test import WaldTest
 from sgdyn.counts.families.margin_law import MarginLaw
+from sgdyn.counts.fit.comparisons import null_loglike
 from sgdyn.counts.fit.dependence import Dependence
-from sgdyn.counts.fit.estimate import Estimate, null_loglike
+from sgdyn.counts.fit.estimate import Estimate
 from sgdyn.counts.joint.bracket import pair_matrix
 from sgdyn.sarmanov.data.count_data import CountData
 from sgdyn.sarmanov.data.count_rows import Rows

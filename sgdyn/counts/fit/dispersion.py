@@ -9,7 +9,8 @@ from sgdyn._base.types import Floats
 from sgdyn.counts.families.negbin import NegativeBinomial
 from sgdyn.counts.families.poisson import Poisson
 from sgdyn.counts.fit.clusters import Clusters
-from sgdyn.counts.fit.estimate import REFIT_ITERATIONS, refit
+from sgdyn.counts.fit.comparisons import refit
+from sgdyn.counts.fit.estimate import REFIT_ITERATIONS
 from sgdyn.counts.fit.separate import fit_alone, with_leverage
 from sgdyn.counts.likelihood.count_likelihood import CountLikelihood
 

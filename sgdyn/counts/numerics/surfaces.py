@@ -97,8 +97,8 @@ class Surface:
         scaled = (2 * points - (high + low)) / (high - low)
         order = np.argsort(self.sizes)  # the sum over the last axis is the quickest
         flat = self.coefficients.transpose(0, *(order + 1)).reshape(len(self.coefficients), -1)
-        arguments = flat, self.sizes[order], scaled[order]
-        return count_kernels.chebyshev_sums(*map(np.ascontiguousarray, arguments))
+        flat, scaled = np.ascontiguousarray(flat), np.ascontiguousarray(scaled[order])
+        return count_kernels.chebyshev_sums(flat, self.sizes[order], scaled)
 
 
 def in_most_rows(

@@ -25,7 +25,7 @@ from sgdyn.sarmanov.inference.infinite_limits import (
 )
 
 # Gives the uncertainty of a function of the parameters, from its value, its Jacobian and itself.
-Carry = Callable[[Floats, Floats, Callable[[Floats], Floats]], Uncertainty]
+DeltaMethod = Callable[[Floats, Floats, Callable[[Floats], Floats]], Uncertainty]
 Constraints = tuple[Floats, Floats]  # R and q, where R params = q
 
 

@@ -7,7 +7,7 @@ from sgdyn._base.types import Floats
 from sgdyn._base.uncertainty import Uncertainty
 from sgdyn.counts.fit.dependence import Dependence
 from sgdyn.sarmanov.data.count_spec import CountSpec
-from sgdyn.sarmanov.inference.fit_record import Carry, FitRecord
+from sgdyn.sarmanov.inference.fit_record import DeltaMethod, FitRecord
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Findings:
     spec: CountSpec
     fit: FitRecord
     uncertainty: Uncertainty  # of the parameters
-    carry: Carry  # gives that of a function of them
+    carry: DeltaMethod  # gives that of a function of them
     correlations: Uncertainty | None  # of the pairs' average correlations, after a bootstrap
     dependence: Dependence
     residual_correlations: Floats  # shape (pairs,)

@@ -14,7 +14,8 @@ from sgdyn._base.parallel import single_threaded_blas
 from sgdyn._base.plots import axes, figure, literal
 from sgdyn._base.randomness import as_generator
 from sgdyn._base.types import Floats, Seed
-from sgdyn.counts.fit.estimate import Estimate, profile
+from sgdyn.counts.fit.comparisons import profile
+from sgdyn.counts.fit.estimate import Estimate
 from sgdyn.counts.joint.law import COPULA, JointLaw
 from sgdyn.counts.numerics.batches import spread_rows
 from sgdyn.sarmanov.data.count_rows import Rows

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sgdyn import SarmanovCount
 from sgdyn._native.cpu import supported_levels
 from sgdyn.counts.families.equation import FAMILIES, Equation
-from sgdyn.counts.fit.estimate import refit
+from sgdyn.counts.fit.comparisons import refit
 from sgdyn.counts.joint.mixing import Laplace
 from sgdyn.counts.likelihood.count_likelihood import CountLikelihood
 from sgdyn.counts.likelihood.weighted_rows import WeightedRows
