@@ -59,7 +59,7 @@ def index_holes(tiles: Floats, block_lengths: Integers) -> Holes:
     )
 
 
-def _cut_into_segments(entries: Floats, block_lengths: Integers) -> Integers:
+def _cut_into_segments(entries: np.ndarray, block_lengths: Integers) -> Integers:
     """Return the segment of each tile and of one more, given each tile's entries.
 
     A block goes forward and then back, and would work out a table anew at each cut that it crossed.

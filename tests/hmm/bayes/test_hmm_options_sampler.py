@@ -96,12 +96,13 @@ def test_geweke(name, steps):
     posterior, redraw = tiny_posterior(OPTIONS[name], rng, centres, COUNTS, 5)
     n = 40_000
     direct = draw_prior(posterior.likelihood, centres, COUNTS, rng, n)
-    sampler = posterior.sampler(np.zeros(posterior.likelihood.panel.n_steps), rng)
-    assert sampler.set(direct[0])
-    draws = np.empty((steps, posterior.size))
+    pivot, draws = np.zeros(posterior.likelihood.panel.n_steps), np.tile(direct[0], (steps, 1))
+    sampler = posterior.sampler(pivot, rng)
     for step in range(steps):
-        redraw(sampler.get())
-        # The sampler keeps sums of the old rows, unless they have missing cells, as here.
+        redraw(draws[step - 1])
+        if name == "logit":  # Only this sampler keeps sums of the old rows.
+            sampler = posterior.sampler(pivot, rng)
+        assert sampler.set(draws[step - 1])
         posterior.sweep(sampler, draws[step : step + 1], 3, lambda _: None)
 
     assert_same_quantiles(draws, direct)

@@ -118,7 +118,7 @@ def test_geweke(name, steps):
     values = direct[0]
     for step in range(steps):
         redraw(values)
-        if name == "categorical":  # Only this sampler keeps sums of the old rows.
+        if name in ("categorical", "mixed"):  # Only these samplers keep sums of the old rows.
             sampler = posterior.sampler(pivot, rng)
         assert sampler.set(values)
         posterior.sweep(sampler, draws[step : step + 1], 3, lambda _: None)
