@@ -11,7 +11,7 @@ from operator import methodcaller
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from sgdyn._base.types import Floats, Integers
 from sgdyn.hmm.mle.band import BandInverse
@@ -58,8 +58,10 @@ class WholeCovariance:
     def draw_scores(self, count: int, rng: np.random.Generator) -> Floats:
         """Return rows of normal errors, each in its own standard deviations."""
         correlations = self.scaled(per_error(self)).matrix
-        root = np.linalg.cholesky(correlations + _RIDGE * np.eye(len(correlations)))
-        return rng.standard_normal((count, len(root))) @ root.T
+        correlations[np.diag_indices(len(correlations))] += _RIDGE
+        # LAPACK works in place on the transpose.
+        root = linalg.cholesky(correlations.T, overwrite_a=True, check_finite=False)
+        return rng.standard_normal((count, len(root))) @ root
 
     def to_saved(self) -> Any:
         """Return plain data for `from_saved`."""
