@@ -22,6 +22,9 @@ from sgdyn.sarmanov.inference.infinite_limits import Limit, blend
 
 # A level with one event says nothing of the variance, and its score is only rounding error.
 _ROUNDING = 1e-12
+_NEGLIGIBLE_EFFECTS = (
+    0.01  # for each row; fewer, such as a panel's years, move an error by under 1%
+)
 
 
 class AbsorbedEstimate:
@@ -148,9 +151,26 @@ def _covariance(found: AbsorbedEstimate, errors: Covariance) -> Floats:
             variance = model_variance(fit.residuals[position], spread)
             covariance[slopes], covariance[:, slopes] = 0, 0
             covariance[slopes, slopes] = variance
-        elif errors.cov_type != "HC0" and not errors.by_leverage:
+        elif errors.by_leverage:
+            roots[slopes] = np.sqrt(_crossing_factor(fit, position, ways[:2]))
+        elif errors.cov_type != "HC0":
             roots[slopes] = np.sqrt(small_sample_factor(*_sample_sizes(fit, position, ways[:2])))
     return covariance * np.outer(roots, roots)
+
+
+def _crossing_factor(fit: PanelFit, position: int, ways: list[Integers | None]) -> float:
+    """Allow for the other factors' effects that cut across the clusters.
+
+    They shrink every cluster's residuals, which a jackknife of the slopes alone does not see.
+    """
+    residuals, levels = fit.residuals[position], fit.rows.levels
+    n_rows = residuals.n_observations
+    if levels.n_others < _NEGLIGIBLE_EFFECTS * n_rows:
+        return 1.0
+    nested = {factor for way in ways if way is not None for factor in levels.nested_in(way)}
+    kinds = sorted(nested | {levels.main}), list(range(len(levels.sizes)))
+    without_them, with_them = (n_rows - residuals.n_effects(factors) for factors in kinds)
+    return without_them / with_them
 
 
 def _sample_sizes(

@@ -56,6 +56,14 @@ def test_a_second_factor_with_many_levels_inflates_alpha_little():
     assert 0.48 < np.median(alphas(200, 300, 3, 0.5, n_markets=100)) < 0.55
 
 
+@pytest.mark.slow
+def test_slopes_cover_beside_a_second_factor_with_many_levels():
+    samples = (panel(seed, 300, 3, 0.5, n_markets=100)[0] for seed in range(400))
+    fits = (model("a ~ x | firm + year", each, family="poisson").fit() for each in samples)
+    low, high = np.array([fit.conf_int().loc["x"] for fit in fits]).T
+    assert np.mean((low < 0.4) & (high > 0.4)) > 0.92  # 95%, less three standard errors
+
+
 @pytest.mark.parametrize(("family", "intercept"), [("negbin1", 0.0), ("double_poisson", 1.5)])
 def test_a_ratio_of_variance_to_mean_survives_very_unequal_rows_in_a_firm(family, intercept):
     rng = np.random.default_rng(0)
