@@ -31,6 +31,10 @@ class Uncertainty:
     most: float = np.inf  # the largest size that the quantities can have, as 1 for correlations
     df: float = np.inf  # of Student's t, if the covariance rests on few clusters
     ranges: Floats | None = None  # shape (2, quantities); intervals stop at these ends
+    # Shape (2, quantities), and NaN except for a quantity that is part of a variance: the whole
+    # variance, and the factor by which it is estimated too low. The error of a variance is in
+    # proportion to it, so the upper limit is set on the scale of its logarithm.
+    wholes: Floats | None = None
 
     @classmethod
     def from_deviations(
@@ -48,6 +52,7 @@ class Uncertainty:
             shifts=self.shifts[part],
             covariance=self.covariance[part][:, part],
             ranges=None if self.ranges is None else self.ranges[:, part],
+            wholes=None if self.wholes is None else self.wholes[:, part],
             deviations=None if self.deviations is None else self.deviations[:, part],
         )
 
@@ -107,6 +112,10 @@ class Uncertainty:
         if self.deviations is None:
             above = stdtrit(self.df, 1 - alpha / 2) * self.errors
             below = -above
+            if self.wholes is not None:
+                whole, factor = self.wholes
+                with np.errstate(over="ignore"):
+                    above = np.fmax(above, whole * (factor * np.exp(above / whole) - 1))
         else:
             below, above = _margins(self._widened(self.deviations), alpha, self.interval)
         least, most = (-self.most, self.most) if self.ranges is None else self.ranges

@@ -210,7 +210,7 @@ class SarmanovResults(Results, kind="sarmanov"):
         record = self._record
         shifts = record.one_step - record.params
         known = Uncertainty(record.params, shifts, record.covariance, df=record.errors.df)
-        return replace(known, ranges=self._spec.ranges)
+        return replace(known, ranges=self._spec.ranges, wholes=record.wholes)
 
     @cached_property
     def _directions(self) -> Floats:

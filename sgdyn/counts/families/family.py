@@ -63,6 +63,11 @@ class Family(Distribution):
         squares = weights @ (counts - means) ** 2 + 0.1 * weights @ np.minimum(means, 1)
         return float(weights @ means / squares)
 
+    @staticmethod
+    def poisson_part(mean: float) -> float:
+        """Return the Poisson variance in units of a dispersion that adds to it; NaN for others."""
+        return np.nan
+
     @classmethod
     def at_mean(cls, log_mean: Floats, dispersion: Floats, *, derivatives: bool) -> Self:
         """Return the law whose exact means are given. Its jets are still in the index."""

@@ -31,6 +31,10 @@ class NegativeBinomial(Family):
         excess = weights @ (((counts - means) ** 2 - counts) / means)
         return max(float(excess / (weights @ means)), 0)
 
+    @staticmethod
+    def poisson_part(mean: float) -> float:
+        return 1 / mean
+
     def logpmf(self, counts: Floats) -> Jet:
         return self._jet(count_kernels.negbin_logpmf(counts, self.index, self.dispersion))
 

@@ -26,6 +26,10 @@ class NegativeBinomial1(Family):
         """Return the excess of the residuals' variance over the mean, as a share of the mean."""
         return max(float(weights @ ((counts - means) ** 2 - counts) / (weights @ means)), 0)
 
+    @staticmethod
+    def poisson_part(mean: float) -> float:
+        return 1.0
+
     @cache_readonly
     def _as_nb2(self) -> Linked:
         index = Jet.predictor(self.index, 0, self.width)

@@ -14,6 +14,7 @@ from sgdyn.counts.fit.inference import added_events, one_step, sparse_pairs
 from sgdyn.counts.fit.margins import NoOptimum
 from sgdyn.counts.fit.separate import fit_separately
 from sgdyn.counts.fit.tied import Infeasible
+from sgdyn.counts.likelihood.count_likelihood import CountLikelihood
 from sgdyn.sarmanov.data.count_data import MAXITER, CountData
 from sgdyn.sarmanov.data.count_spec import CountSpec
 from sgdyn.sarmanov.inference.covariance import Covariance
@@ -57,6 +58,7 @@ class FitRecord:
     kkt_residual: float
     n_jobs: int
     constraints: Constraints | None = None
+    wholes: Floats | None = None  # for the intervals of alpha; see `Uncertainty`
 
     @property
     def n_free(self) -> int:
@@ -195,7 +197,22 @@ def record_fit(
         ),
         limits=limits,
         drift=drift,
+        wholes=_whole_variances(likelihood, params) if errors.by_leverage else None,
     )
+
+
+def _whole_variances(likelihood: CountLikelihood, params: Floats) -> Floats:
+    """Return `Uncertainty.wholes`, for each alpha that adds to a count's Poisson variance."""
+    sample, wholes = likelihood.sample, np.full((2, len(params)), np.nan)
+    size = sample.effective_size
+    for k, equation in enumerate(likelihood.equations):
+        if equation.has_scalar_dispersion and not equation.truncated:
+            place, given = likelihood.parameters.first("dispersion", k), sample.regressors[k]
+            mean = sample.counts[k] @ sample.weights / sample.weights.sum()
+            used_up = 0 if "leverage" in given else len(given["mean"])  # degrees of freedom
+            whole = params[place] + equation.family.poisson_part(mean)
+            wholes[:, place] = whole, size / max(size - used_up, 1)
+    return wholes
 
 
 def principal_directions(covariance: Floats) -> Floats:
