@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
-from sgdyn._base.types import Floats
+from sgdyn._base.types import Flags, Floats
 from sgdyn._native import gram_kernels, level_kernels
 from sgdyn.counts.absorbed.levels import Levels
 
@@ -89,6 +89,16 @@ def fit_means(
         return _Newton(levels, design, counts, weights, offset, start).run(maxiter)
 
 
+def information_of_rows(levels: Levels, means: Means, counts: Floats, kept: Flags) -> Floats:
+    """Return what the `kept` rows alone say about the slopes, once they have fitted the effects."""
+    with np.errstate(all="ignore"):
+        # What the effects leave of the regressors serves as well as they do, in the user's order.
+        design = np.empty_like(means.within)
+        design[:, slice(None) if levels.order is None else levels.order] = means.within
+        at_fit = np.log(np.maximum(means.shares, 1e-300))
+        return _Newton(levels, design, counts, means.weights * kept, at_fit, None).information()
+
+
 class _Newton:
     """The state of the search. `index` is each row's log mean, up to a constant in its level."""
 
@@ -142,6 +152,10 @@ class _Newton:
         starts = self._levels.starts
         self._log_divisors = level_kernels.share_out(starts, index, self._weights, self._shares)
         return float(self._events @ index - self._totals @ self._log_divisors)
+
+    def information(self) -> Floats:
+        self._linearize(_TIGHT, self._totals.sum())
+        return self._information
 
     def run(self, maxiter: int) -> Means:
         n_events, converged = self._totals.sum(), False

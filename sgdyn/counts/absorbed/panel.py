@@ -55,7 +55,7 @@ class PanelRows:
             return list(mapper(run, range(len(self.counts))))
 
     def repeated(self, copies: Integers) -> Self:
-        """Return the panel with each row's main level copied, as a level with its own effect."""
+        """Return the panel with each row's cluster copied, each copy with its own effects."""
         unit = self.unit * np.maximum(copies, 1)
         return replace(self, weights=self.weights * copies, unit=unit, n_jobs=1)
 

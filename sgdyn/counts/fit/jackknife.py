@@ -21,7 +21,7 @@ from sgdyn._native import level_kernels
 from sgdyn.counts.likelihood.blocks import block_diag
 
 # Keeps the jackknife finite where one cluster alone identifies a slope, and changes it little else.
-_FULL_LEVERAGE = 0.999
+FULL_LEVERAGE = 0.999
 _LARGE_SHARE = 0.1  # of the information; few clusters can have more, and theirs is solved exactly
 _MANY_CLUSTERS, _MOST_EXCESS = 30, 0.5  # with fewer, t is wide enough; the widening at most doubles
 # Of all the clusters' squared scores. Less is the rounding left in one that its own dummy fits.
@@ -62,12 +62,12 @@ class Jackknife:
         first, second = (np.einsum("gk,gk->g", hidden, by) for by in (moves, hidden @ self.inverse))
         has_score = first > _NO_SCORE * first.sum()
         rates = np.divide(second, first, out=np.zeros(len(first)), where=has_score)
-        rates = rates.clip(0, _FULL_LEVERAGE)
+        rates = rates.clip(0, FULL_LEVERAGE)
         restored = scores + hidden / (1 - rates[:, None])
         for cluster in np.flatnonzero(rates > _LARGE_SHARE):
             rows = np.flatnonzero(codes == cluster)
             information = block_diag(*(each.total(rows) for each in self.predictors))
-            rest = np.eye(len(information)) - _FULL_LEVERAGE * information @ self.inverse
+            rest = np.eye(len(information)) - FULL_LEVERAGE * information @ self.inverse
             restored[cluster] = np.linalg.solve(rest, scores[cluster])
         if (n_clusters := np.count_nonzero(has_score)) < _MANY_CLUSTERS:
             return restored
@@ -79,4 +79,4 @@ class Jackknife:
 def restore_by_size(scores: Floats, codes: Integers, weights: Floats) -> Floats:
     """Restore the scores of parameters that all rows share, such as one dispersion."""
     shares = np.bincount(codes, weights, len(scores)) / weights.sum()
-    return scores / (1 - _FULL_LEVERAGE * shares)[:, None]
+    return scores / (1 - FULL_LEVERAGE * shares)[:, None]

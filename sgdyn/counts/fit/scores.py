@@ -1,7 +1,6 @@
 """The middle of the sandwich: how much the rows' scores vary."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -10,6 +9,7 @@ from sgdyn._base.types import Floats
 from sgdyn.counts.fit.clusters import Clusters
 from sgdyn.counts.fit.estimate import Estimate
 from sgdyn.counts.fit.jackknife import Jackknife, RowInformation, restore_by_size
+from sgdyn.counts.fit.lone_clusters import RowNoise, find_lone, unseen_moves
 from sgdyn.counts.likelihood.blocks import block_diag
 from sgdyn.counts.likelihood.count_likelihood import CountLikelihood, RowTerms
 from sgdyn.counts.likelihood.leverage import inverse_information, leverages, predictor_inverses
@@ -25,6 +25,7 @@ class Scores:
 
     variance: Floats  # of the total score
     jacobian: Floats  # of the total score: the Hessian, or that of two steps' stacked equations
+    lone_moves: Floats | None = None  # what `variance` includes for lone clusters; `unseen_moves`
 
 
 def measure_scores(fit: Estimate, clusters: Clusters | None, by_leverage: bool) -> Scores:
@@ -66,24 +67,36 @@ def _clustered_scores(fit: Estimate, clusters: Clusters, by_leverage: bool) -> S
     def on_chunk(chunk: CountLikelihood) -> tuple[Floats, Floats, Floats]:
         terms, ends = chunk.weighted_terms(x), np.array([len(chunk.sample)])
         jacobian = chunk.sum_runs(terms, ends)[2][0] if stacked else np.zeros(0)
-        curvatures = -np.einsum("kkn->kn", terms[2]) if by_leverage else np.zeros((0, 0))
-        return chunk.expand(terms[1]), curvatures, jacobian
+        slopes = [terms[1], -np.einsum("kkn->kn", terms[2])] if by_leverage else []
+        return chunk.expand(terms[1]), np.array(slopes), jacobian
 
-    gradients, curvatures, jacobians = zip(*likelihood.map_chunks(on_chunk), strict=True)
+    gradients, derivatives, jacobians = zip(*likelihood.map_chunks(on_chunk), strict=True)
     by_row = np.hstack(gradients)
     by_row -= (by_row @ weights / weights.sum())[:, None]
-    # A row whose log-likelihood is convex at the estimate counts as one without information.
-    by_unit = np.fmax(np.hstack(curvatures) / weights, 0) if by_leverage else None
-    restore = None if by_unit is None else partial(_restore_clusters, fit, by_unit)
     jacobian = np.sum(jacobians, axis=0) if stacked else fit.solution.point.hessian
-    return Scores(clusters.variance(by_row, restore), jacobian)
+    if not by_leverage:
+        return Scores(clusters.variance(by_row), jacobian)
+    slopes, curvatures = np.concatenate(derivatives, axis=-1)
+    # A row whose log-likelihood is convex at the estimate counts as one without information.
+    by_unit, unseen = np.fmax(curvatures / weights, 0), []
+
+    def restore(scores: Floats, way: csr_array) -> Floats:
+        restored, moves = _restore_clusters(fit, slopes, by_unit, scores, way)
+        unseen.append(moves)
+        # These scores make just those moves, so the other parameters' errors stay as they are.
+        return np.vstack([restored, moves @ np.nan_to_num(jacobian).T]) if len(moves) else restored
+
+    return Scores(clusters.variance(by_row, restore), jacobian, np.vstack(unseen))
 
 
-def _restore_clusters(fit: Estimate, curvatures: Floats, scores: Floats, way: csr_array) -> Floats:
-    """Return one way's scores as a jackknife restores them.
+def _restore_clusters(
+    fit: Estimate, slopes: Floats, curvatures: Floats, scores: Floats, way: csr_array
+) -> tuple[Floats, Floats]:
+    """Return one way's scores as a jackknife restores them, and the moves that it cannot see.
 
-    `curvatures`, of shape (predictors, rows), are those of one unit of weight. A row that stands
-    for several may lie in several clusters, so the jackknife's rows are the entries of `way`.
+    `slopes` and `curvatures`, of shape (predictors, rows), are those of one unit of weight. A row
+    that stands for several may lie in several clusters, so the jackknife's rows are the entries of
+    `way`.
     """
     likelihood, entries = fit.likelihood, way.tocoo()
     codes, rows, weights = entries.row.astype(np.intp), entries.col, entries.data
@@ -92,7 +105,7 @@ def _restore_clusters(fit: Estimate, curvatures: Floats, scores: Floats, way: cs
         likelihood.predictors,
         likelihood.restrictions,
     )
-    restored = restore_by_size(scores, codes, weights)
+    restored, unseen = restore_by_size(scores, codes, weights), [scores[:0]]
     places = [place for place, design in enumerate(designs) if design is not None]
     for group in [[place] for place in places] if tied is None else [places]:
         columns = np.r_[tuple(blocks[place].params for place in group)]
@@ -104,8 +117,18 @@ def _restore_clusters(fit: Estimate, curvatures: Floats, scores: Floats, way: cs
         hessian = -block_diag(*(each.total() for each in predictors))
         within = None if tied is None else tied[:, columns]
         inverse = inverse_information(hessian, ~fit.held[columns], within)
-        restored[:, columns] = Jackknife(predictors, inverse).restore(scores[:, columns], codes)
-    return restored
+        jackknife = Jackknife(predictors, inverse)
+        restored[:, columns] = jackknife.restore(scores[:, columns], codes)
+        if lones := find_lone(jackknife, codes):
+            unit = np.broadcast_to(likelihood.sample.unit_weights, way.shape[1])[rows]
+            noises = [
+                RowNoise(slope * weights, each.curvatures * unit, slope**2 * weights * unit)
+                for slope, each in zip(slopes[group][:, rows], predictors, strict=True)
+            ]
+            moves = unseen_moves(lones, jackknife, noises, codes)
+            unseen.append(np.zeros((len(moves), scores.shape[1])))
+            unseen[-1][:, columns] = moves
+    return restored, np.vstack(unseen)
 
 
 def trusting_the_model(fit: Estimate, scores: Scores) -> Floats:

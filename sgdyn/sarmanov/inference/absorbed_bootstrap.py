@@ -1,7 +1,7 @@
 """Resampling the clusters of a fit with absorbed effects.
 
-A cluster that is drawn twice brings its levels twice, each copy with its own effects. For the
-factor with the most levels that is the same as doubling their weights, so nothing is copied.
+A cluster that is drawn twice brings its levels twice, each copy with its own effects. That is
+the same as doubling their weights, so nothing is copied.
 """
 
 from dataclasses import dataclass
@@ -38,12 +38,12 @@ class AbsorbedResampler:
     def checked(
         cls, spec: CountSpec, found: AbsorbedEstimate, record: FitRecord
     ) -> "AbsorbedResampler":
-        """Refuse clusters that cut through the levels."""
+        """Refuse clusters that cut through the levels of every factor."""
         assert spec.layout.absorbed
         levels, absorbed, errors = found.fit.rows.levels, spec.layout.absorbed, record.errors
         clusters = None if errors.codes is None or errors.n_crossed else levels.sort(errors.codes)
-        if clusters is None or levels.main not in levels.nested_in(clusters):
-            name = show(absorbed.names[levels.main])
+        if clusters is None or not levels.nested_in(clusters):
+            name = show(absorbed.names[0])
             raise ValueError(
                 f"With absorbed effects the bootstrap must draw whole levels of {name}, or groups "
                 f"of them. Pass groups={name}."
@@ -79,6 +79,9 @@ class AbsorbedResampler:
             noise = rng.normal(size=len(self.common_errors)) * self.common_errors
             if not isinstance(draw, str):
                 draw[:, self.found.intercepts] += noise
+                # Copies of a cluster that alone identifies a slope all agree, and hide its noise.
+                if (moves := self.record.lone_moves) is not None:
+                    draw[:, : moves.shape[1]] += rng.normal(size=len(moves)) @ moves
             draws.append(draw)
         return draws
 

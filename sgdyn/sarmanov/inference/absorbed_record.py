@@ -100,7 +100,8 @@ def record_absorbed(
     held[found.pairs] = slopes_of_pairs == 0
     jacobian = found.jacobian.copy()
     jacobian[found.pairs] /= np.where(slopes_of_pairs, slopes_of_pairs, np.inf)[:, None]
-    directions = principal_directions(_covariance(found, errors)) @ jacobian.T
+    covariance, unseen = _covariance(found, errors)
+    directions = principal_directions(covariance) @ jacobian.T
     common = np.eye(len(params))[found.intercepts] * [
         [each.common_variance**0.5] for each in effects
     ]
@@ -129,6 +130,7 @@ def record_absorbed(
         iterations=max(means.iterations for means in fit.means),
         kkt_residual=sum(means.decrement for means in fit.means),
         n_jobs=n_jobs,
+        lone_moves=unseen @ jacobian.T,
     )
 
 
@@ -137,12 +139,13 @@ def _ways(fit: PanelFit, errors: Covariance) -> list[Integers | None]:
     return [*map(fit.rows.levels.sort, errors.ways())] or [None]
 
 
-def _covariance(found: AbsorbedEstimate, errors: Covariance) -> Floats:
-    """Return the covariance of the estimates."""
+def _covariance(found: AbsorbedEstimate, errors: Covariance) -> tuple[Floats, Floats]:
+    """Return the covariance of the estimates, and the moves that it includes for lone clusters."""
     fit, with_pairs = found.fit, bool(found.dependence.curves)
     ways = _ways(fit, errors)
-    sums = [cluster_influences(fit, with_pairs, way, errors.by_leverage) for way in ways[:2]]
-    sums += [cluster_influences(fit, with_pairs, cells, False) for cells in ways[2:]]
+    parts = [cluster_influences(fit, with_pairs, way, errors.by_leverage) for way in ways[:2]]
+    parts += [cluster_influences(fit, with_pairs, cells, False) for cells in ways[2:]]
+    sums = [np.vstack([seen, unseen]) if len(unseen) else seen for seen, unseen in parts]
     covariance = combine_ways(sums, errors.by_leverage)
     roots = np.ones(len(covariance))
     for position, (first, spread) in enumerate(zip(found.intercepts, fit.spreads, strict=True)):
@@ -155,7 +158,7 @@ def _covariance(found: AbsorbedEstimate, errors: Covariance) -> Floats:
             roots[slopes] = np.sqrt(_crossing_factor(fit, position, ways[:2]))
         elif errors.cov_type != "HC0":
             roots[slopes] = np.sqrt(small_sample_factor(*_sample_sizes(fit, position, ways[:2])))
-    return covariance * np.outer(roots, roots)
+    return covariance * np.outer(roots, roots), np.vstack([moves for _, moves in parts]) * roots
 
 
 def _crossing_factor(fit: PanelFit, position: int, ways: list[Integers | None]) -> float:

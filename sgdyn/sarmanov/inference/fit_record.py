@@ -1,5 +1,7 @@
 """Fitting a specification to its rows, and the record that this leaves."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
@@ -28,6 +30,8 @@ from sgdyn.sarmanov.inference.infinite_limits import (
 # Gives the uncertainty of a function of the parameters, from its value, its Jacobian and itself.
 DeltaMethod = Callable[[Floats, Floats, Callable[[Floats], Floats]], Uncertainty]
 Constraints = tuple[Floats, Floats]  # R and q, where R params = q
+_LONE_SHARE = 0.1  # of a variance; less than this moves the error by 5%, and is not worth a note
+_MOST_DUMMIES = 3  # of one term, named one by one; more are dummies for the clusters themselves
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class FitRecord:
     n_jobs: int
     constraints: Constraints | None = None
     wholes: Floats | None = None  # for the intervals of alpha; see `Uncertainty`
+    # The part of `directions` that stands in for clusters that alone identify a coefficient
+    lone_moves: Floats | None = None
 
     @property
     def n_free(self) -> int:
@@ -105,6 +111,20 @@ class FitRecord:
         """Undo `state`."""
         limits = [Limit(**limit) for limit in state["limits"]]
         return replace(cls(**state), errors=Covariance(**state["errors"]), limits=limits)
+
+    def lone_names(self, spec: CountSpec) -> list[str]:
+        """Name the coefficients that rest on one cluster, or the term if it has many such."""
+        if self.lone_moves is None:
+            return []
+        unseen, whole = (self.lone_moves**2).sum(axis=0), np.diag(self.covariance)
+        places = np.flatnonzero((unseen > _LONE_SHARE * whole) & (whole > 0) & ~self.held)
+        by_term = defaultdict(list)
+        for name in (spec.param_names[place] for place in places):
+            by_term[re.sub(r"\[.*?\]", "", name)].append(name)
+        return [
+            ", ".join(names) if len(names) <= _MOST_DUMMIES else f"{len(names):,} terms of {term}"
+            for term, names in by_term.items()
+        ]
 
     def sparse_names(self, spec: CountSpec) -> list[str]:
         """Name the estimated pairs whose counts hardly occur together."""
@@ -159,7 +179,9 @@ def record_fit(
     likelihood, solution, coordinates = fit.likelihood, fit.solution, data.coordinates
     x = fit.rotation @ solution.x
     params, jacobian = coordinates.to_natural(x), coordinates.natural_jacobian(x) @ fit.rotation
-    gain, covariance = one_step(fit, errors.scores(data, fit))
+    scores = errors.scores(data, fit)
+    gain, covariance = one_step(fit, scores)
+    unseen = scores.lone_moves if scores else None
     fit.shortcut = None  # it holds arrays as long as the data, which the result should not keep
     step = gain @ solution.point.gradient if solution.binding else np.zeros(len(params))
     sparse = sparse_pairs(likelihood)
@@ -198,6 +220,7 @@ def record_fit(
         limits=limits,
         drift=drift,
         wholes=_whole_variances(likelihood, params) if errors.by_leverage else None,
+        lone_moves=None if unseen is None else unseen @ jacobian.T,
     )
 
 

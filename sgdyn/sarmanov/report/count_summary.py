@@ -58,6 +58,7 @@ def summarize(
         _kernel_notes,
         _method_notes,
         _dependence_notes,
+        _lone_notes,
         _limit_notes,
         _held_notes,
         _scaling_notes,
@@ -314,8 +315,9 @@ def _family_notes(found: Findings) -> Iterator[str]:
         elif choice.too_sharp:
             reason = f"the {rival}'s theta runs to its cap, which would distort the coefficients"
         elif lead >= 0.05:
-            about = "about " * choice.estimated
-            reason = f"its log-likelihood is {about}{lead:,.1f} above the {rival}'s"
+            # A lead that was estimated from some of the rows is good to two digits at most.
+            size = f"about {float(f'{lead:.2g}'):,.12g}" if choice.estimated else f"{lead:,.1f}"
+            reason = f"its log-likelihood is {size} above the {rival}'s"
         else:
             reason = f"the {rival} is not clearly better, with a lead of {abs(lead):.1f}"
         if choice.is_negbin and choice.at_floor:
@@ -342,6 +344,15 @@ def _method_notes(found: Findings) -> Iterator[str]:
         yield (
             f"The many coefficients of {', '.join(adjusted)} use up much of the residuals, and any "
             "dispersion and dependence allow for that, by Cox and Reid's adjustment."
+        )
+
+
+def _lone_notes(found: Findings) -> Iterator[str]:
+    if names := found.fit.lone_names(found.spec):
+        yield (
+            f"Identified by a single cluster: {list_names(names)}. A cluster "
+            "cannot show its own error, so it is taken to be as noisy as the others, and at least "
+            "as noisy as the model says."
         )
 
 

@@ -127,6 +127,18 @@ def test_a_resample_is_the_fit_to_copies_of_its_firms(data, result):
     assert_allclose(resample[slopes], refit[slopes], rtol=1e-6)
 
 
+def test_firms_are_resampled_though_the_years_are_more(data):
+    firms = data.groupby("firm")[["patents", "trademarks"]].sum().min(axis=1).nlargest(5).index
+    few = data[data.firm.isin(firms)].sort_values("firm", kind="stable")
+    assert few.year.nunique() > len(firms)
+    resample = model(FORMULA, few).fit().bootstrap(2, rng=3).resamples.iloc[0]
+    drawn = np.sort(firms)[np.random.default_rng(3).spawn(1)[0].integers(5, size=5)]
+    copies = pd.concat([few[few.firm == firm].assign(firm=k) for k, firm in enumerate(drawn)])
+    refit = model(FORMULA, copies).fit().params
+    slopes = refit.index.str.contains("research")
+    assert_allclose(resample[slopes], refit[slopes], rtol=1e-6)
+
+
 def test_the_bootstrap_draws_whole_levels(data, result):
     assert result.bootstrap(4, groups=data.firm // 2).m == 41
     with pytest.raises(ValueError, match="whole levels of 'firm'"):

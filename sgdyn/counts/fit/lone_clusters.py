@@ -1,0 +1,178 @@
+"""The error of a coefficient that one cluster alone identifies, such as one treated state's.
+
+The fit matches that *lone* cluster exactly in that direction, so its score there is 0, and neither
+a sandwich nor a jackknife sees its noise. It is given the variance of independent rows instead,
+plus whatever more the other clusters show in the same contrast, after Conley and Taber (2011).
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sgdyn._base.types import Flags, Floats, Integers
+from sgdyn.counts.fit.jackknife import FULL_LEVERAGE, Jackknife
+
+# Absorbed years pass part of a lone cluster's leverage to the others, as much as its share of the
+# events. So any cluster with more leverage than this is examined.
+_SUSPECT = 0.25
+# A sample of rows clears large data at once, if it shows this share of its due information.
+_SAMPLED_ROWS, _WELL_SPREAD = 8192, 0.5
+_CHUNK_CELLS = 2**18  # of a design, multiplied at once so that they stay in the cache
+_MOST_SHARE = 0.9  # of one comparison cluster; with more its residuals show nothing
+_ROUNDING = 1e-13  # an eigenvalue of a correlation matrix that is only rounding error
+
+
+class Lone(NamedTuple):
+    """A cluster, and the moves of the coefficients about which no other says anything."""
+
+    cluster: int
+    rows: Integers
+    directions: Floats  # shape (any, coefficients); uncorrelated, and of unit information
+
+
+class RowNoise(NamedTuple):
+    """The rows' weighted scores in one linear predictor."""
+
+    scores: Floats
+    variances: Floats  # if the model is right
+    squares: Floats  # as observed; a row that stands for several observations sums theirs
+    periods: Integers | None = None  # what pairs a row with its likes in other clusters
+    has_effects: bool = False  # whether absorbed effects fit each cluster's own level
+
+
+def find_lone(
+    jackknife: Jackknife, codes: Integers, without: Callable[[int], Floats] | None = None
+) -> list[Lone]:
+    """Find the lone clusters, given each row's cluster.
+
+    `without` gives the information when a cluster is left out, if that is less than the other rows'
+    part of it because absorbed effects would be fitted again.
+    """
+    root = _root(jackknife.inverse)
+    if not len(root) or _is_well_spread(jackknife, root, codes):
+        return []
+    leverages, step = np.zeros(len(codes)), max(_CHUNK_CELLS // len(root), 1)
+    for start in range(0, len(codes), step):
+        for part in _whitened(jackknife, root, rows := slice(start, start + step)):
+            leverages[rows] += np.einsum("kn,kn->n", part, part)
+    found = []
+    for cluster in np.flatnonzero(np.bincount(codes, leverages) > _SUSPECT).tolist():
+        members = np.flatnonzero(codes == cluster)
+        axes, shares = _shares(np.hstack([*_whitened(jackknife, root, members)]))
+        if without and shares.max() > _SUSPECT:
+            shares, axes = np.linalg.eigh(np.eye(len(root)) - root @ without(cluster) @ root.T)
+        if (is_full := shares > FULL_LEVERAGE).any():
+            found.append(Lone(cluster, members, axes[:, is_full].T @ root))
+    return found
+
+
+def unseen_moves(
+    lones: Sequence[Lone], jackknife: Jackknife, noises: Sequence[RowNoise], codes: Integers
+) -> Floats:
+    """Return moves of the coefficients, as rows, whose squares sum to the unseen covariance."""
+    others = ~np.isin(codes, [lone.cluster for lone in lones])
+    ends = np.cumsum([len(each.design) for each in jackknife.predictors])
+    # The rows' own overdispersion counts, since users fit the Poisson without believing it.
+    variances = [
+        each.variances * max(each.squares.sum() / max(each.variances.sum(), 1e-300), 1)
+        for each in noises
+    ]
+    moves = []
+    for lone in lones:
+        covariance = np.zeros((len(lone.directions),) * 2)
+        parts = np.split(lone.directions, ends[:-1], axis=1)
+        for part, (design, curvatures), noise, by_row in zip(
+            parts, jackknife.predictors, noises, variances, strict=True
+        ):
+            contrasts = part @ design[:, lone.rows]
+            covariance += contrasts * by_row[lone.rows] @ contrasts.T
+            if others.any() and curvatures[others].any():
+                scaled = noise._replace(variances=by_row)
+                covariance += _shared_shocks(
+                    contrasts, lone.rows, others, codes, curvatures, scaled
+                )
+        moves.append(_positive_root(covariance) @ lone.directions)
+    return np.vstack(moves)
+
+
+def _shared_shocks(
+    contrasts: Floats,
+    rows: Integers,
+    others: Flags,
+    codes: Integers,
+    curvatures: Floats,
+    noise: RowNoise,
+) -> Floats:
+    """Return the covariance that shocks shared among a lone cluster's `rows` add to its contrasts.
+
+    Every other cluster takes the same contrasts, period by period, as a placebo.
+    """
+    periods = np.zeros(len(codes), np.intp) if noise.periods is None else noise.periods
+    like = _averages(contrasts, curvatures[rows], periods[rows], periods.max() + 1)
+    like, clusters, weights = like[:, periods[others]], codes[others], curvatures[others]
+    sizes = np.bincount(clusters, weights)
+    if noise.has_effects:
+        like -= _averages(like, weights, clusters, len(sizes))[:, clusters]
+    sums = np.array([np.bincount(clusters, each * noise.scores[others]) for each in like])
+    shrinkage = 1 - np.minimum(sizes / sizes.sum(), _MOST_SHARE)
+    excess = _positive_root(sums / shrinkage @ sums.T - like * noise.variances[others] @ like.T)
+    # The excess grows with a cluster's size if its rows are correlated in small sets, and with the
+    # square of its size if all are. The larger of the two is safe in both cases.
+    size = curvatures[rows].sum()
+    return excess.T @ excess * max(size / sizes.sum(), size**2 / (sizes @ sizes))
+
+
+def _averages(values: Floats, weights: Floats, codes: Integers, size: int) -> Floats:
+    """Average each row of `values` by code, with 0 for a code that has no weight."""
+    sums = np.array([np.bincount(codes, each * weights, size) for each in values])
+    return sums / np.maximum(np.bincount(codes, weights, size), 1e-300)
+
+
+def _is_well_spread(jackknife: Jackknife, root: Floats, codes: Integers) -> bool:
+    """Tell from a sample that the odd clusters, and the even, each inform every direction.
+
+    A lone cluster is in one of the two sets, and the other would say next to nothing.
+    """
+    if len(codes) < 4 * _SAMPLED_ROWS:
+        return False
+    sample = np.sort(np.random.default_rng(0).integers(len(codes), size=_SAMPLED_ROWS))
+    for parity in (0, 1):
+        rows = sample[codes[sample] % 2 == parity]
+        part = np.hstack([*_whitened(jackknife, root, rows)])
+        if not np.linalg.eigvalsh(part @ part.T)[0] > _WELL_SPREAD * len(rows) / len(codes):
+            return False
+    return True
+
+
+def _whitened(jackknife: Jackknife, root: Floats, rows: Integers | slice) -> Iterator[Floats]:
+    """Yield each predictor's rows, scaled so that the squares of all rows sum to the identity."""
+    start = 0
+    for design, curvatures in jackknife.predictors:
+        yield root[:, start : start + len(design)] @ design[:, rows] * np.sqrt(curvatures[rows])
+        start += len(design)
+
+
+def _shares(whitened: Floats) -> tuple[Floats, Floats]:
+    """Return the axes of some rows' information, as columns, and their share of it along each."""
+    if len(whitened) < whitened.shape[1]:
+        shares, axes = np.linalg.eigh(whitened @ whitened.T)
+        return axes, shares
+    axes, roots, _ = np.linalg.svd(whitened, full_matrices=False)
+    return axes, roots**2
+
+
+def _root(covariance: Floats) -> Floats:
+    """Return independent rows whose squares sum to a covariance, or none if it is not finite."""
+    if not np.isfinite(covariance).all():
+        return covariance[:0]
+    sizes = np.sqrt(np.maximum(np.diag(covariance), 1e-300))
+    spreads, axes = np.linalg.eigh(covariance / sizes / sizes[:, None])
+    kept = spreads > _ROUNDING
+    return (axes[:, kept] * np.sqrt(spreads[kept])).T * sizes
+
+
+def _positive_root(matrix: Floats) -> Floats:
+    """Return rows whose squares sum to the positive part of a symmetric matrix."""
+    spreads, axes = np.linalg.eigh(matrix)
+    return (axes * np.sqrt(np.maximum(spreads, 0))).T

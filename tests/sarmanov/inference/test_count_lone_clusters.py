@@ -1,0 +1,92 @@
+"""The default errors of a coefficient that one cluster alone identifies."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from numpy.testing import assert_allclose
+
+import sgdyn
+
+BY_FIRM = {"cov_kwds": {"groups": "firm"}}
+POOLED, ABSORBED = "a ~ x + treat", "a ~ x + treat | firm + year"
+
+
+def placebo(seed, start=0, level=0.3, drift=0.0, n_firms=30, n_years=20):
+    """Firm 0 is treated from year `start`, to no effect. Firms differ in level, and drift."""
+    rng = np.random.default_rng(seed)
+    firm, year = np.divmod(np.arange(n_firms * n_years), n_years)
+    x, walks = rng.normal(size=len(firm)), rng.normal(size=(n_firms, n_years)).cumsum(axis=1)
+    index = 1 + 0.3 * x + level * rng.normal(size=n_firms)[firm] + drift * walks.ravel()
+    a, b = rng.poisson(np.exp(index), (2, len(x)))
+    treat = 1.0 * (firm == 0) * (year >= start)
+    return pd.DataFrame({"firm": firm, "year": year, "x": x, "treat": treat, "a": a, "b": b})
+
+
+def fit(formula, data, family="poisson", **options):
+    return sgdyn.SarmanovCount.from_formula(formula, data, family=family).fit(**BY_FIRM, **options)
+
+
+def notes(result):
+    return " ".join(str(result.summary()).split())
+
+
+def test_the_error_is_the_spread_of_the_other_firms():
+    data = placebo(0).assign(a=lambda d: d.a + 5)
+    means = data.groupby("firm").a.mean()
+    data.loc[data.firm == 0, "a"] = round(means[1:].mean())
+    # A new firm's mean against that of 29 others, as in a prediction interval
+    expected = means[1:].std() / means[1:].mean() * np.sqrt(1 + 1 / 29)
+    assert_allclose(fit("a ~ treat", data).bse["treat"], expected, rtol=0.03)
+
+
+@pytest.mark.parametrize("n_firms", [30, 1700])
+def test_without_shared_shocks_it_is_about_the_models(n_firms):
+    data = placebo(1, start=10, n_firms=n_firms).sample(frac=1, random_state=0)
+    result = fit(ABSORBED, data)
+    own = data[data.firm == 0].groupby("treat").a.sum()
+    assert 0.98 < result.bse["treat"] / np.sqrt((1 / own).sum()) < 1.25
+    result.save(file := io.BytesIO(), remove_data=True)
+    file.seek(0)
+    assert "Identified by a single cluster: treat." in notes(sgdyn.load(file))
+
+
+@pytest.mark.filterwarnings("ignore:.*a slope had no finite estimate")  # firm 0 was not drawn
+@pytest.mark.parametrize("formula", [POOLED, ABSORBED])
+def test_the_bootstrap_has_that_error_too(formula):
+    result = fit(formula, placebo(2, start=10))
+    assert_allclose(result.bootstrap(60, rng=0).bse["treat"], result.bse["treat"], rtol=0.3)
+
+
+@pytest.mark.filterwarnings("ignore:With 30 clusters")
+def test_dummies_for_the_clusters_leave_the_slopes_alone(monkeypatch):
+    data, formula = placebo(3, drift=0.1), "a + b ~ x + C(firm)"
+    result = fit(formula, data, "negbin")
+    assert "a_Intercept, 29 terms of a_C(firm), b_Intercept" in notes(result)
+    monkeypatch.setattr("sgdyn.counts.fit.scores.find_lone", lambda *_: [])
+    others = ["a_x", "b_x", "a_alpha", "omega_a_b"]
+    assert_allclose(result.bse[others], fit(formula, data, "negbin").bse[others], rtol=1e-6)
+
+
+def test_the_usual_errors_are_statsmodels():
+    data = placebo(4)
+    peer = smf.poisson(POOLED, data).fit(disp=0, cov_type="cluster", cov_kwds={"groups": data.firm})
+    assert_allclose(fit(POOLED, data, cov_type="cluster").bse, peer.bse, rtol=1e-5)
+
+
+def test_a_regressor_of_many_clusters_gets_no_note():
+    data = placebo(5).assign(treat=lambda d: 1.0 * (d.firm < 3) * (d.year >= 10))
+    assert "single cluster" not in notes(fit(POOLED, data)) + notes(fit(ABSORBED, data))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("formula", "start", "drift"), [(POOLED, 0, 0.0), (ABSORBED, 10, 0.0), (ABSORBED, 10, 0.1)]
+)
+def test_a_placebo_is_rejected_no_more_than_it_should_be(formula, start, drift):
+    fits = (fit(formula, placebo(seed, start, drift=drift)) for seed in range(1000))
+    share = np.mean([each.pvalues["treat"] < 0.05 for each in fits])
+    print(f"rejected in {share:.1%}")
+    assert 0.01 < share < 0.067  # 2.5 standard errors above 5%
