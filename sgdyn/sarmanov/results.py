@@ -431,7 +431,7 @@ class SarmanovResults(Results, kind="sarmanov"):
         errors = record.errors
         if groups is not None:
             errors = Covariance.checked(spec, data, "cluster", {"groups": groups})
-        record = replace(record, errors=replace(errors, cov_type="bootstrap"))
+        record = self._estimator.record_to_resample(errors)
         resampled = run_bootstrap(
             spec,
             data,

@@ -78,6 +78,7 @@ def _jackknife(
         scores=means.weights * residuals.values,
         variances=residuals.squared_weights * fit.spreads[position].row_variances(residuals),
         squares=residuals.squared_weights * residuals.values**2,
+        regressors=levels.sort(fit.rows.designs[position]),
         periods=crossing[0] if crossing else None,
         has_effects=bool(nested),
     )

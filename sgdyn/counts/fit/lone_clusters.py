@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdyn._base.types import Flags, Floats, Integers
+from sgdyn._base.types import Floats, Integers
 from sgdyn.counts.fit.jackknife import FULL_LEVERAGE, Jackknife
 
 # Absorbed years pass part of a lone cluster's leverage to the others, as much as its share of the
@@ -20,6 +20,7 @@ _SUSPECT = 0.25
 _SAMPLED_ROWS, _WELL_SPREAD = 8192, 0.5
 _CHUNK_CELLS = 2**18  # of a design, multiplied at once so that they stay in the cache
 _MOST_SHARE = 0.9  # of one comparison cluster; with more its residuals show nothing
+_EQUAL = 1e-6  # values that differ by this share differ only by rounding
 _ROUNDING = 1e-13  # an eigenvalue of a correlation matrix that is only rounding error
 
 
@@ -37,7 +38,8 @@ class RowNoise(NamedTuple):
     scores: Floats
     variances: Floats  # if the model is right
     squares: Floats  # as observed; a row that stands for several observations sums theirs
-    periods: Integers | None = None  # what pairs a row with its likes in other clusters
+    regressors: Floats  # as the user gave them, in any units; their dummies may mark periods
+    periods: Integers | None = None  # an absorbed factor that cuts across the clusters
     has_effects: bool = False  # whether absorbed effects fit each cluster's own level
 
 
@@ -71,56 +73,86 @@ def unseen_moves(
     lones: Sequence[Lone], jackknife: Jackknife, noises: Sequence[RowNoise], codes: Integers
 ) -> Floats:
     """Return moves of the coefficients, as rows, whose squares sum to the unseen covariance."""
-    others = ~np.isin(codes, [lone.cluster for lone in lones])
     ends = np.cumsum([len(each.design) for each in jackknife.predictors])
-    # The rows' own overdispersion counts, since users fit the Poisson without believing it.
-    variances = [
-        each.variances * max(each.squares.sum() / max(each.variances.sum(), 1e-300), 1)
-        for each in noises
-    ]
-    moves = []
-    for lone in lones:
-        covariance = np.zeros((len(lone.directions),) * 2)
-        parts = np.split(lone.directions, ends[:-1], axis=1)
-        for part, (design, curvatures), noise, by_row in zip(
-            parts, jackknife.predictors, noises, variances, strict=True
-        ):
-            contrasts = part @ design[:, lone.rows]
-            covariance += contrasts * by_row[lone.rows] @ contrasts.T
-            if others.any() and curvatures[others].any():
-                scaled = noise._replace(variances=by_row)
-                covariance += _shared_shocks(
-                    contrasts, lone.rows, others, codes, curvatures, scaled
-                )
-        moves.append(_positive_root(covariance) @ lone.directions)
-    return np.vstack(moves)
+    covariances = [np.zeros((len(lone.directions),) * 2) for lone in lones]
+    for (design, curvatures), noise, end in zip(jackknife.predictors, noises, ends, strict=True):
+        # The rows' own overdispersion counts, since users fit the Poisson without believing it.
+        dispersion = max(noise.squares.sum() / max(noise.variances.sum(), 1e-300), 1)
+        noise = noise._replace(variances=noise.variances * dispersion)
+        contrasts = [
+            lone.directions[:, end - len(design) : end] @ design[:, lone.rows] for lone in lones
+        ]
+        placebos = _Placebos(lones, contrasts, codes, curvatures, noise)
+        for lone, own, covariance in zip(lones, contrasts, covariances, strict=True):
+            covariance += own * noise.variances[lone.rows] @ own.T + placebos.excess(own, lone.rows)
+    pairs = zip(lones, covariances, strict=True)
+    return np.vstack([_positive_root(covariance) @ lone.directions for lone, covariance in pairs])
 
 
-def _shared_shocks(
-    contrasts: Floats,
-    rows: Integers,
-    others: Flags,
-    codes: Integers,
-    curvatures: Floats,
-    noise: RowNoise,
-) -> Floats:
-    """Return the covariance that shocks shared among a lone cluster's `rows` add to its contrasts.
+class _Placebos:
+    """The clusters that take a lone one's contrasts, period by period, to show their noise.
 
-    Every other cluster takes the same contrasts, period by period, as a placebo.
+    A contrast is how far a direction moves each of the lone cluster's rows.
     """
-    periods = np.zeros(len(codes), np.intp) if noise.periods is None else noise.periods
-    like = _averages(contrasts, curvatures[rows], periods[rows], periods.max() + 1)
-    like, clusters, weights = like[:, periods[others]], codes[others], curvatures[others]
-    sizes = np.bincount(clusters, weights)
-    if noise.has_effects:
-        like -= _averages(like, weights, clusters, len(sizes))[:, clusters]
-    sums = np.array([np.bincount(clusters, each * noise.scores[others]) for each in like])
-    shrinkage = 1 - np.minimum(sizes / sizes.sum(), _MOST_SHARE)
-    excess = _positive_root(sums / shrinkage @ sums.T - like * noise.variances[others] @ like.T)
-    # The excess grows with a cluster's size if its rows are correlated in small sets, and with the
-    # square of its size if all are. The larger of the two is safe in both cases.
-    size = curvatures[rows].sum()
-    return excess.T @ excess * max(size / sizes.sum(), size**2 / (sizes @ sizes))
+
+    def __init__(
+        self,
+        lones: Sequence[Lone],
+        contrasts: Sequence[Floats],
+        codes: Integers,
+        curvatures: Floats,
+        noise: RowNoise,
+    ) -> None:
+        self._codes, self._curvatures, self._noise = codes, curvatures, noise
+        clusters = np.array([lone.cluster for lone in lones])
+        dummied = np.array([_is_level(each) for each in contrasts])
+        # Dummies for the clusters make them all lone, but leave them their contrasts over time.
+        has_dummies = dummied.sum() > codes.max() / 2
+        self._has_effects = noise.has_effects or has_dummies
+        excluded = clusters[~dummied] if has_dummies else clusters
+        self._others = ~np.isin(codes, excluded) & (curvatures > 0)
+
+    def excess(self, contrasts: Floats, rows: Integers) -> Floats | float:
+        """Return the covariance that shocks shared among the `rows` add to their contrasts."""
+        others, curvatures, noise = self._others, self._curvatures, self._noise
+        if (self._has_effects and _is_level(contrasts)) or not others.any():
+            return 0.0
+        periods = self._periods(contrasts, rows)
+        # A period that the lone cluster lacks takes its average.
+        level = _averages(contrasts, curvatures[rows], np.zeros_like(rows), 1)
+        like = level + _averages(
+            contrasts - level, curvatures[rows], periods[rows], periods.max() + 1
+        )
+        like, clusters, weights = like[:, periods[others]], self._codes[others], curvatures[others]
+        sizes = np.bincount(clusters, weights)
+        if self._has_effects:
+            like -= _averages(like, weights, clusters, len(sizes))[:, clusters]
+        sums = np.array([np.bincount(clusters, each * noise.scores[others]) for each in like])
+        shrinkage = 1 - np.minimum(sizes / sizes.sum(), _MOST_SHARE)
+        root = _positive_root(sums / shrinkage @ sums.T - like * noise.variances[others] @ like.T)
+        # The excess grows with a cluster's size if its rows are correlated in small sets, and with
+        # the square of its size if all are. The larger of the two is safe in both cases.
+        size = curvatures[rows].sum()
+        return root.T @ root * max(size / sizes.sum(), size**2 / (sizes @ sizes))
+
+    def _periods(self, contrasts: Floats, rows: Integers) -> Integers:
+        """Number all rows by an absorbed factor, or else by dummies that the contrasts follow."""
+        if self._noise.periods is not None:
+            return self._noise.periods
+        periods = np.zeros(len(self._codes), np.intp)
+        for number, column in enumerate(() if _is_level(contrasts) else self._noise.regressors, 1):
+            if not np.ptp(column[rows]) > _EQUAL * (spread := np.ptp(column)):
+                continue
+            is_on = column > column.max() - _EQUAL * spread
+            is_dummy = (is_on | (column < column.min() + _EQUAL * spread)).all()
+            if is_dummy and is_on[self._others].any() and _is_level(contrasts[:, is_on[rows]]):
+                periods[is_on] = number
+        return periods
+
+
+def _is_level(contrasts: Floats) -> bool:
+    """Tell whether contrasts move all their rows alike."""
+    return bool(np.ptp(contrasts, axis=1).max() <= _EQUAL * max(np.abs(contrasts).max(), _EQUAL))
 
 
 def _averages(values: Floats, weights: Floats, codes: Integers, size: int) -> Floats:

@@ -28,14 +28,18 @@ class Scores:
     lone_moves: Floats | None = None  # what `variance` includes for lone clusters; `unseen_moves`
 
 
-def measure_scores(fit: Estimate, clusters: Clusters | None, by_leverage: bool) -> Scores:
+def measure_scores(
+    fit: Estimate, clusters: Clusters | None, by_leverage: bool, basis: Floats | None = None
+) -> Scores:
     """Take the variance of the total score from that of the rows, or of clusters of them.
 
     With `by_leverage` their scores are first restored to the size that they would have had at the
-    true parameters.
+    true parameters. `basis` takes moves of the working parameters to those of the user's, if they
+    differ, so that the user's dummies can be told.
     """
     if clusters is not None:
-        return _clustered_scores(fit, clusters, by_leverage)
+        basis = np.eye(len(fit.held)) if basis is None else basis
+        return _clustered_scores(fit, clusters, by_leverage, basis)
     likelihood, x = fit.shortcut or fit.likelihood, fit.solution.x
     restorer = _Restorer(fit) if by_leverage else None
     stacked = likelihood.is_stacked
@@ -60,7 +64,9 @@ def measure_scores(fit: Estimate, clusters: Clusters | None, by_leverage: bool) 
     return Scores(np.sum(variances, axis=0) - np.outer(total, total) / weight, jacobian)
 
 
-def _clustered_scores(fit: Estimate, clusters: Clusters, by_leverage: bool) -> Scores:
+def _clustered_scores(
+    fit: Estimate, clusters: Clusters, by_leverage: bool, basis: Floats
+) -> Scores:
     likelihood, x = fit.shortcut or fit.likelihood, fit.solution.x
     stacked, weights = likelihood.is_stacked, likelihood.sample.weights
 
@@ -81,7 +87,7 @@ def _clustered_scores(fit: Estimate, clusters: Clusters, by_leverage: bool) -> S
     by_unit, unseen = np.fmax(curvatures / weights, 0), []
 
     def restore(scores: Floats, way: csr_array) -> Floats:
-        restored, moves = _restore_clusters(fit, slopes, by_unit, scores, way)
+        restored, moves = _restore_clusters(fit, basis, slopes, by_unit, scores, way)
         unseen.append(moves)
         # These scores make just those moves, so the other parameters' errors stay as they are.
         return np.vstack([restored, moves @ np.nan_to_num(jacobian).T]) if len(moves) else restored
@@ -90,7 +96,7 @@ def _clustered_scores(fit: Estimate, clusters: Clusters, by_leverage: bool) -> S
 
 
 def _restore_clusters(
-    fit: Estimate, slopes: Floats, curvatures: Floats, scores: Floats, way: csr_array
+    fit: Estimate, basis: Floats, slopes: Floats, curvatures: Floats, scores: Floats, way: csr_array
 ) -> tuple[Floats, Floats]:
     """Return one way's scores as a jackknife restores them, and the moves that it cannot see.
 
@@ -121,10 +127,12 @@ def _restore_clusters(
         restored[:, columns] = jackknife.restore(scores[:, columns], codes)
         if lones := find_lone(jackknife, codes):
             unit = np.broadcast_to(likelihood.sample.unit_weights, way.shape[1])[rows]
-            noises = [
-                RowNoise(slope * weights, each.curvatures * unit, slope**2 * weights * unit)
-                for slope, each in zip(slopes[group][:, rows], predictors, strict=True)
-            ]
+            noises = []
+            for place, (design, information) in zip(group, predictors, strict=True):
+                slope, block = slopes[place, rows], blocks[place].params
+                given = np.linalg.inv(basis[block, block]).T @ design
+                squares = slope**2 * weights * unit
+                noises.append(RowNoise(slope * weights, information * unit, squares, given))
             moves = unseen_moves(lones, jackknife, noises, codes)
             unseen.append(np.zeros((len(moves), scores.shape[1])))
             unseen[-1][:, columns] = moves

@@ -132,7 +132,12 @@ class Covariance:
         stacked = likelihood.is_stacked
         if self.trusts_model and not (stacked or likelihood.is_pairwise):
             return None
-        scores = measure_scores(fit, self.clusters(data), self.by_leverage)
+        basis = (
+            data.coordinates.natural_jacobian(fit.rotation @ fit.solution.x) @ fit.rotation
+            if self.n_clusters
+            else None
+        )
+        scores = measure_scores(fit, self.clusters(data), self.by_leverage, basis)
         if self.trusts_model and stacked:
             scores.variance = trusting_the_model(fit, scores)
         elif self.cov_type == "HC1" or (self.n_clusters and not self.by_leverage):

@@ -17,8 +17,9 @@ from sgdyn.counts.fit.estimate import Estimate
 from sgdyn.counts.likelihood.count_likelihood import CountLikelihood
 from sgdyn.sarmanov.data.count_data import CountData
 from sgdyn.sarmanov.data.count_spec import CountSpec
-from sgdyn.sarmanov.inference.absorbed_record import AbsorbedEstimate
-from sgdyn.sarmanov.inference.fit_record import FitRecord, refind_estimate
+from sgdyn.sarmanov.inference.absorbed_record import AbsorbedEstimate, record_absorbed
+from sgdyn.sarmanov.inference.covariance import Covariance
+from sgdyn.sarmanov.inference.fit_record import FitRecord, record_fit, refind_estimate
 
 Found = TypeVar("Found")
 
@@ -44,6 +45,26 @@ class _Estimator(Generic[Found]):
     def _refind(self) -> Found:
         raise NotImplementedError
 
+    def _record_with(self, errors: Covariance) -> FitRecord:
+        raise NotImplementedError
+
+    def record_to_resample(self, errors: Covariance) -> FitRecord:
+        """Return the record for a bootstrap of the clusters in `errors`, if there are any.
+
+        No resample shows the noise of a cluster that alone identifies a coefficient, so that is
+        taken from the default errors for those clusters, whichever kind the fit had.
+        """
+        record = self.record
+        if errors.n_clusters and not (errors is record.errors and errors.by_leverage):
+            with single_threaded_blas(), np.errstate(all="ignore"):
+                default = self._record_with(replace(errors, cov_type="cluster", by_leverage=True))
+            record = replace(record, lone_moves=default.lone_moves)
+            if default.lone_names(self.spec):
+                record = replace(
+                    record, covariance=default.covariance, directions=default.directions
+                )
+        return replace(record, errors=replace(errors, cov_type="bootstrap"))
+
     def loglike(self) -> float:
         """Return the full log-likelihood at the estimates."""
         likelihood, x = self._at_estimate()
@@ -64,6 +85,10 @@ class LikelihoodEstimator(_Estimator[Estimate]):
 
     def _refind(self) -> Estimate:
         return refind_estimate(self.spec, self.data(), self.record)
+
+    def _record_with(self, errors: Covariance) -> FitRecord:
+        record = record_fit(self.spec, self.data(), self.estimate, self.record.constrain, errors)
+        return record.under(self.record.constraints) if self.record.constraints else record
 
     def loglike(self) -> float:
         """Return the full log-likelihood, which is usually what the fit maximised."""
@@ -102,6 +127,10 @@ class AbsorbedEstimator(_Estimator[AbsorbedEstimate]):
         panel = self.data().panel
         assert panel
         return AbsorbedEstimate(self.spec, panel)
+
+    def _record_with(self, errors: Covariance) -> FitRecord:
+        record = self.record
+        return record_absorbed(self.spec, self.estimate, record.constrain, errors, record.n_jobs)
 
     def null_data(self) -> CountData:
         """Return the rows without their effects."""

@@ -57,7 +57,22 @@ def test_without_shared_shocks_it_is_about_the_models(n_firms):
 @pytest.mark.parametrize("formula", [POOLED, ABSORBED])
 def test_the_bootstrap_has_that_error_too(formula):
     result = fit(formula, placebo(2, start=10))
-    assert_allclose(result.bootstrap(60, rng=0).bse["treat"], result.bse["treat"], rtol=0.3)
+    booted = result.bootstrap(60, rng=0)
+    assert_allclose(booted.bse["treat"], result.bse["treat"], rtol=0.3)
+    unclustered = result.model.fit(cov_type="HC0").bootstrap(60, groups="firm", rng=0)
+    usual = result.model.fit(cov_type="cluster", **BY_FIRM).bootstrap(60, rng=0)
+    assert_allclose([unclustered.bse, usual.bse], [booted.bse] * 2, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:With 30 clusters")
+@pytest.mark.parametrize(
+    ("effects", "period"),
+    [("+ C(firm) + C(year)", "year"), ("+ C(year) | firm", "year"), ("+ post | firm", "post")],
+)
+def test_dummies_mark_the_periods_as_absorbed_ones_do(effects, period):
+    data = placebo(6, start=10, drift=0.1).assign(post=lambda d: 1 * (d.year >= 10))
+    expected = fit(f"{POOLED} | firm + {period}", data).bse["treat"]
+    assert_allclose(fit(POOLED + effects, data).bse["treat"], expected, rtol=0.05)
 
 
 @pytest.mark.filterwarnings("ignore:With 30 clusters")
@@ -82,8 +97,15 @@ def test_a_regressor_of_many_clusters_gets_no_note():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:With 30 clusters")
 @pytest.mark.parametrize(
-    ("formula", "start", "drift"), [(POOLED, 0, 0.0), (ABSORBED, 10, 0.0), (ABSORBED, 10, 0.1)]
+    ("formula", "start", "drift"),
+    [
+        (POOLED, 0, 0.0),
+        (ABSORBED, 10, 0.0),
+        (ABSORBED, 10, 0.1),
+        (POOLED + " + C(firm) + C(year)", 10, 0.1),
+    ],
 )
 def test_a_placebo_is_rejected_no_more_than_it_should_be(formula, start, drift):
     fits = (fit(formula, placebo(seed, start, drift=drift)) for seed in range(1000))
