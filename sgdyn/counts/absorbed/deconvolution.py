@@ -60,10 +60,10 @@ class LevelTotals(NamedTuple):
         n_rows = levels.main_sums(frequencies, np.ones(len(frequencies)))
         return cls(sizes * means.totals, log_sizes, noise, excess, n_rows)
 
-    def centres(self, sample: Integers) -> Floats:
-        """Predict every effect from its level's size and length, by a fit to a `sample` of them."""
+    def centres(self) -> Floats:
+        """Predict every effect from its level's size and length."""
         known = np.array([np.ones(len(self.events)), self.log_sizes, np.log(self.n_rows.clip(1))])
-        sample = sample[self.n_rows[sample] > 0]
+        sample = np.flatnonzero(self.n_rows)
         # In a balanced panel the lengths are all equal, and perhaps the sizes too.
         axes, spreads, _ = np.linalg.svd(known[:, sample], full_matrices=False)
         design = (axes / spreads.clip(1e-300))[:, spreads > _FLAT * spreads[0]].T @ known
@@ -91,9 +91,7 @@ class Posteriors:
     """Each main level's effect on one count, given its total and the law fitted to them all."""
 
     def __init__(self, totals: LevelTotals) -> None:
-        # The laws are fitted to evenly spaced levels.
-        self.sample = np.arange(len(totals.events))[:: len(totals.events) // _MOST_LEVELS + 1]
-        self._centres = totals.centres(self.sample)
+        self._centres = totals.centres()
         self._totals = totals = totals._replace(log_sizes=totals.log_sizes + self._centres)
         with np.errstate(divide="ignore"):
             self._fitted = np.log(totals.events) - totals.log_sizes
@@ -101,6 +99,10 @@ class Posteriors:
         ends = self._fitted[totals.events > 0].min() - _BELOW, self._fitted.max()
         self._grid, step = np.linspace(*ends, _POINTS, retstep=True)
         self._is_coarse = doubts > step**2  # a level measured more finely keeps its estimate
+        # The law is fitted to levels that are evenly spaced in their totals and sizes. A random
+        # choice would add an error that the intervals know nothing of.
+        every = len(doubts) // _MOST_LEVELS + 1
+        self.sample = np.lexsort([totals.log_sizes, totals.events])[every // 2 :: every]
         likelihoods = totals.likelihoods(self.sample, self._grid)
         self._prior = np.full(_POINTS, 1 / _POINTS)
         for _ in range(_EM_STEPS):
