@@ -64,8 +64,8 @@ def fit_margin(
         if capped := fit_at_cap(likelihood, limits, point, maxiter):
             solution, limits = capped
             break
-        if not final and solution.is_final and (last := solution.next_point):
-            solution = replace(solution, x=last.x, point=last, kkt_residual=0.0)
+        if not final and solution.is_final:
+            solution = solution.stepped()
             break
     solution.iterations = iterations
     return checked(likelihood, solution), limits
@@ -180,7 +180,8 @@ def _with_dispersion(likelihood: CountLikelihood, coefficients: Floats) -> Float
     log_means = coefficients @ regressors["mean"] + log_shift(regressors)
     means = np.exp(np.maximum(log_means, -30))
     guess = equation.family.start_dispersion(sample.counts[0], means, sample.weights)
-    dispersion = np.clip(guess, *dispersion_limits(likelihood))
+    low, high = dispersion_limits(likelihood)
+    dispersion = min(max(guess, low), high)
     return np.append(coefficients * dispersion if equation.scaled else coefficients, dispersion)
 
 
@@ -197,7 +198,7 @@ def start_poisson(likelihood: CountLikelihood, refine: bool) -> Floats:
     (regressors,) = likelihood.sample.regressors
     design, shift = regressors["mean"], log_shift(regressors)
     # One step of reweighted least squares, from means between each count and the average.
-    sizes = np.exp(shift - np.max(shift)) * np.ones(len(counts))
+    sizes = np.exp(shift - shift.max()) * np.ones(len(counts))
     means = (counts + sizes * (weights @ counts) / (weights @ sizes)) / 2 + 1e-10
     weighted = design * (weights * means)
     response = np.log(means) - shift + counts / means - 1
@@ -208,7 +209,7 @@ def start_poisson(likelihood: CountLikelihood, refine: bool) -> Floats:
     newton = Newton(poisson, margin_limits(poisson))
     solution = newton.maximize(poisson.evaluate(x), _START_ITERATIONS, 0.1 * weights.sum())
     # That last step may still be long in a few rows.
-    further = (solution.next_point or solution.point).x - solution.x
+    further = (solution.point.x if solution.next_x is None else solution.next_x) - solution.x
     return solution.x + further / max(np.abs(further @ design).max(), 1)
 
 

@@ -47,8 +47,17 @@ class Solution:
     # gap: about twice the log-likelihood that is left to gain.
     kkt_residual: float
     binding: bool  # whether a validity constraint has a positive multiplier
-    next_point: Point | None = None  # the quadratic model's view of one more step
+    next_x: Floats | None = None  # where one more step from `point` would lead
     is_final: bool = False  # whether convergence is plainly quadratic, so that is the optimum
+
+    def stepped(self) -> "Solution":
+        """Return the quadratic model's view of the solution at `next_x`."""
+        assert self.next_x is not None
+        point, move = self.point, self.next_x - self.point.x
+        gradient = point.gradient + point.hessian @ move
+        loglike = point.loglike + float((point.gradient + gradient) @ move) / 2
+        point = replace(point, x=self.next_x, loglike=loglike, gradient=gradient)
+        return replace(self, x=self.next_x, point=point, kkt_residual=0.0)
 
 
 def side_by_side(solutions: Sequence[Solution]) -> Solution:
@@ -119,9 +128,10 @@ class Newton:
             valid = point.violation < VIOLATION_TOLERANCE
             # Where the likelihood is flat a step can gain nothing and still be long.
             if valid and step.residual < tolerance and ((short := step.is_short(point.x)) or rough):
-                x = self._move(point.x, step) if short else point.x.copy()
+                next_x = self._move(point.x, step)
+                x = (next_x if short else point.x).copy()
                 solution = self._finish(x, point, step, iteration, True)
-                solution.next_point = self._extrapolate(point, step)
+                solution.next_x = next_x
                 limit = min(_FINAL_RESIDUAL, previous * _CONTRACTION)
                 solution.is_final = bool(iteration and step.residual < limit)
                 return solution
@@ -134,13 +144,6 @@ class Newton:
             point, previous = trial, step.residual
         converged = valid and step.residual < _LOOSEST_TOLERANCE
         return self._finish(point.x.copy(), point, step, iteration, converged)
-
-    def _extrapolate(self, point: Point, step: _Step) -> Point:
-        x = self._move(point.x, step)
-        move = x - point.x
-        gradient = point.gradient + point.hessian @ move
-        loglike = point.loglike + (point.gradient + gradient) @ move / 2
-        return replace(point, x=x, loglike=float(loglike), gradient=gradient)
 
     def _evaluate(self, x: Floats) -> Point:
         point = self._likelihood.evaluate(x)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
@@ -123,11 +123,15 @@ class WeightedRows:
     def fingerprints(self) -> Floats:
         """Return a random combination of each row's values, which is equal for equal rows."""
         # Not a matrix product, whose rounding varies with a row's position.
-        rng = np.random.default_rng(0)
-        total = np.zeros(len(self))
-        for column in self._columns():
-            total += rng.uniform(1, 2) * column
+        total, columns = np.zeros(len(self)), self._columns()
+        for factor, column in zip(_random_factors(len(columns)), columns, strict=True):
+            total += factor * column
         return total
+
+
+@lru_cache(maxsize=16)
+def _random_factors(size: int) -> list[float]:
+    return list(np.random.default_rng(0).uniform(1, 2, size))
 
 
 def orthonormalize(exog: Floats, n_jobs: int = 1) -> tuple[Floats, Floats]:
