@@ -34,9 +34,8 @@ class Clusters:
     def variance(self, values: Floats, restore: Restore | None = None) -> Floats:
         """Return the covariance of the weighted sums of centred `values`, shape (any, rows)."""
         by_row = np.ascontiguousarray(values.T)
-        sums = [way @ by_row for way in self.ways]
-        if restore:
-            sums[:2] = map(restore, sums[:2], self.ways[:2])
+        sums = [restore(way @ by_row, way) if restore else way @ by_row for way in self.ways[:2]]
+        sums += [cells @ by_row for cells in self.ways[2:]]
         return combine_ways(sums, is_restored=restore is not None)
 
 

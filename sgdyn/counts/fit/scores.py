@@ -74,17 +74,19 @@ def _clustered_scores(
         terms, ends = chunk.weighted_terms(x), np.array([len(chunk.sample)])
         jacobian = chunk.sum_runs(terms, ends)[2][0] if stacked else np.zeros(0)
         slopes = [terms[1], -np.einsum("kkn->kn", terms[2])] if by_leverage else []
-        return chunk.expand(terms[1]), np.array(slopes), jacobian
+        return chunk.expand(terms[1]).T.copy(), np.array(slopes), jacobian
 
     gradients, derivatives, jacobians = zip(*likelihood.map_chunks(on_chunk), strict=True)
-    by_row = np.hstack(gradients)
+    by_row = np.vstack(gradients).T  # each row's scores lie together, as the clusters' sums need
+    del gradients  # these and the derivatives are each larger than the data
     by_row -= (by_row @ weights / weights.sum())[:, None]
     jacobian = np.sum(jacobians, axis=0) if stacked else fit.solution.point.hessian
     if not by_leverage:
         return Scores(clusters.variance(by_row), jacobian)
     slopes, curvatures = np.concatenate(derivatives, axis=-1)
+    del derivatives
     # A row whose log-likelihood is convex at the estimate counts as one without information.
-    by_unit, unseen = np.fmax(curvatures / weights, 0), []
+    by_unit, unseen = np.fmax(curvatures / weights, 0, out=curvatures), []
 
     def restore(scores: Floats, way: csr_array) -> Floats:
         restored, moves = _restore_clusters(fit, basis, slopes, by_unit, scores, way)
