@@ -50,8 +50,10 @@ def _chunk_steps(likelihood: PanelLikelihood, values: Floats, curvature: bool) -
     by_group = curvature or emission.shift or likelihood.rule.logits
     per_value = emission.k_groups + emission.n_variables * bool(emission.shift) if by_group else 2
     per_step = len(values) * per_value
+    # Logits put two more such arrays beside the partners: their scores, and the history.
+    numbers = _NUMBERS_PER_CHUNK // (3 if likelihood.rule.logits else 1)
     # Each chunk also builds the groups' own Hessians, which for many variables needs long chunks.
-    steps = max(min(_NUMBERS_PER_CHUNK // per_step, _SHORTEST_PART), emission.group_size)
+    steps = max(min(numbers // per_step, _SHORTEST_PART), emission.group_size)
     return max(min(steps, _MOST_NUMBERS // per_step), 16)
 
 
