@@ -5,6 +5,7 @@ from itertools import starmap
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy import linalg
 from scipy.special import ndtri
 
 from sgdyn._base.parallel import single_threaded_blas, thread_map
@@ -167,7 +168,8 @@ def _inverse_within(draws: Floats, precision: Floats, free: Integers) -> Floats:
     """
     spread = np.atleast_2d(np.cov(draws[:, free], rowvar=False))
     # Few draws understate the spread in some directions, and miss others altogether.
-    root = np.linalg.cholesky(spread + np.diag(np.diag(spread) * len(free) / len(draws) + 1e-30))
-    sizes, axes = np.linalg.eigh(root.T @ precision @ root)
-    half = root @ axes / np.sqrt(np.where(sizes > _LEAST_INFORMATION, sizes, 1))
+    spread[np.diag_indices(len(free))] += np.diag(spread) * len(free) / len(draws) + 1e-30
+    # These are the axes of `spread @ precision`, scaled so that `axes @ axes.T` is the spread.
+    sizes, axes = linalg.eigh(precision, spread, type=3, check_finite=False)
+    half = axes / np.sqrt(np.where(sizes > _LEAST_INFORMATION, sizes, 1))
     return half @ half.T
