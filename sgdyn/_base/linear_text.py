@@ -24,8 +24,10 @@ def read_linear(text: str, names: Sequence[str]) -> tuple[Floats, Floats]:
     The names may be any text. An expression without "=" is set to 0.
     """
     aliases = {name: f" _{position}_ " for position, name in enumerate(names)}
-    longest_first = "|".join(map(re.escape, sorted(aliases, key=len, reverse=True)))
-    plain = re.sub(rf"(?<!\w)({longest_first})(?!\w)", lambda hit: aliases[hit[1]], text)
+    # A pattern of all the names would be slow to compile where they are thousands.
+    used = sorted((name for name in aliases if name in text), key=len, reverse=True)
+    pattern = rf"(?<!\w)({'|'.join(map(re.escape, used))})(?!\w)"
+    plain = re.sub(pattern, lambda hit: aliases[hit[1]], text) if used else text
     places = {alias.strip(): position for position, alias in enumerate(aliases.values())}
     rows: list[Floats] = []
     for equation in plain.split(","):
