@@ -10,6 +10,7 @@ from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn.counts.families.distribution import Distribution
 from sgdyn.counts.numerics.batches import in_batches
 from sgdyn.counts.numerics.jets import Jet
+from sgdyn.counts.numerics.memory import Recall, afresh
 
 _BATCH_ROWS = 2**14  # bounds the memory of each thread
 _LARGEST_WHOLE = 2.0**53  # beyond this a double cannot tell a count from the next
@@ -30,8 +31,9 @@ class Sides(NamedTuple):
 class MarginLaw:
     """One count's distribution in each row. Arguments broadcast against the rows, the last axis."""
 
-    def __init__(self, distribution: Distribution, n_jobs: int) -> None:
+    def __init__(self, distribution: Distribution, n_jobs: int, recall: Recall = afresh) -> None:
         self.distribution, self.n_jobs = distribution, n_jobs
+        self.recall = recall  # of what was computed for this same law in these same rows
 
     def __len__(self) -> int:
         return len(self.distribution)

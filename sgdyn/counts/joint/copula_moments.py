@@ -11,6 +11,7 @@ from sgdyn._base.types import Floats
 from sgdyn.counts.families.distribution import Distribution, MassTable, standard_scores
 from sgdyn.counts.joint.bracket import count_pairs
 from sgdyn.counts.numerics.batches import in_batches
+from sgdyn.counts.numerics.memory import Recall, afresh, fingerprint
 from sgdyn.counts.numerics.rectangles import rectangle
 
 _TOLERANCE = 1e-11  # on a correlation; far below any digit that is printed
@@ -20,27 +21,34 @@ _STRONG, _FEW_CELLS = 0.95, 4096
 _TERM_CELLS, _ORTHANT_ROWS = 2**21, 1024  # the sizes of batches, which bound the memory
 # Beyond this normal score Hermite's polynomials grow too large for the series' tolerance.
 _FARTHEST_SCORE = 5.0
+_LENGTHS_PER_DOUBLING = 4  # rounding a series up to one of these adds under a fifth to its terms
 
 
-def correlations(margins: Sequence[Distribution], omega: Floats, n_jobs: int) -> Floats:
+def correlations(
+    margins: Sequence[Distribution], omega: Floats, n_jobs: int, recalls: Sequence[Recall] = ()
+) -> Floats:
     """Return each pair's correlation in each row, shape (pairs, rows).
 
     By Mehler's formula it is the sum of omega^n times the counts' n-th Hermite coefficients.
-    `omega` may have a column a row.
+    `omega` may have a column a row. Each count's own of `recalls` may know its coefficients.
     """
+    recalls = recalls or [afresh] * len(margins)
     omega = np.broadcast_to(omega.reshape(len(omega), -1), (len(omega), len(margins[0])))
     strong = np.abs(omega) > _STRONG
     found: Floats = np.empty(omega.shape)
     if not strong.all():
-        found = _sum_series(margins, np.where(strong, 0, omega), n_jobs)
+        found = _sum_series(margins, np.where(strong, 0, omega), n_jobs, recalls)
     for pair, counts in enumerate(count_pairs(len(margins))):
         if len(rows := np.flatnonzero(strong[pair])):
             both = [margins[position].take(rows) for position in counts]
-            found[pair, rows] = _strong_correlations(both, omega[pair, rows], n_jobs)
+            of_rows = [partial(recalls[position], fingerprint(strong[pair])) for position in counts]
+            found[pair, rows] = _strong_correlations(both, omega[pair, rows], n_jobs, of_rows)
     return found
 
 
-def _strong_correlations(both: Sequence[Distribution], rho: Floats, n_jobs: int) -> Floats:
+def _strong_correlations(
+    both: Sequence[Distribution], rho: Floats, n_jobs: int, recalls: Sequence[Recall]
+) -> Floats:
     def by_orthants(rows: slice) -> Floats:
         first, second = (margin.take(rows).table() for margin in both)
         return _sum_orthants(first, second, rho[rows])
@@ -48,17 +56,24 @@ def _strong_correlations(both: Sequence[Distribution], rho: Floats, n_jobs: int)
     widest = [law.take(law.mean().value.argmax(0, keepdims=True)).table() for law in both]
     if widest[0][0].size * widest[1][0].size <= _FEW_CELLS:
         return in_batches(by_orthants, len(rho), _ORTHANT_ROWS, n_jobs)
-    return _sum_series(both, rho[None], n_jobs)[0]
+    return _sum_series(both, rho[None], n_jobs, recalls)[0]
 
 
-def _sum_series(margins: Sequence[Distribution], omega: Floats, n_jobs: int) -> Floats:
-    size, pairs = np.abs(omega).max(initial=1e-3), count_pairs(len(margins))
+def _sum_series(
+    margins: Sequence[Distribution], omega: Floats, n_jobs: int, recalls: Sequence[Recall]
+) -> Floats:
+    size, pairs = _rounded_up(np.abs(omega).max(initial=1e-3)), count_pairs(len(margins))
     n_rows, batch_rows = omega.shape[1], _TERM_CELLS // len(margins) // _n_terms(size)
     inner_jobs = n_jobs if n_rows <= batch_rows else 1
 
+    def terms(margin: Distribution, rows: slice) -> Floats:
+        return margin.take(rows).each_row(partial(_hermite_terms, size, 1), inner_jobs)
+
     def by_series(rows: slice) -> Floats:
-        terms = partial(_hermite_terms, size, 1)
-        series = [margin.take(rows).each_row(terms, inner_jobs) for margin in margins]
+        series = [
+            recall(size, rows.start, rows.stop, compute=partial(terms, margin, rows))
+            for margin, recall in zip(margins, recalls, strict=True)
+        ]
         parts = zip(pairs, omega[:, rows] / size, strict=True)
         # The series starts at the first power.
         return np.array([x * polyval(x, series[j] * series[k], False) for (j, k), x in parts])
@@ -122,6 +137,12 @@ def latent_variance(margin: Distribution, n_jobs: int) -> Floats:
         return (gaps**2 / np.maximum(table[1], 1e-300)).sum(axis=1)[None]
 
     return margin.each_row(from_table, n_jobs)[0]
+
+
+def _rounded_up(size: float) -> float:
+    """Round a bound on omega up, so that nearby omegas can use the same coefficients."""
+    steps = np.floor(_LENGTHS_PER_DOUBLING * np.log2(-np.log(size)))
+    return float(np.exp(-np.exp2(steps / _LENGTHS_PER_DOUBLING)))
 
 
 def _n_terms(ratio: float) -> int:

@@ -18,6 +18,7 @@ from sgdyn.counts.joint.waiting_time import WaitingTime
 from sgdyn.counts.numerics.batches import in_batches
 from sgdyn.counts.numerics.jets import Jet
 from sgdyn.counts.numerics.joined_jets import chain_apart, independent_product
+from sgdyn.counts.numerics.memory import Recall, afresh
 from sgdyn.counts.numerics.rectangles import rectangle
 
 COPULA = "gaussian_copula"
@@ -200,7 +201,8 @@ class CopulaLaw(JointLaw):
 
     @np.errstate(all="ignore")
     def correlations(self) -> Floats:
-        return correlations(self._distributions(), self.omega, self.n_jobs)
+        recalls = [margin.recall for margin in self.margins]
+        return correlations(self._distributions(), self.omega, self.n_jobs, recalls)
 
     def _last_powers(self, known: Floats) -> Floats:
         if len(known) > 1:
@@ -341,12 +343,14 @@ def joint_law(
     standardized: bool = False,
     n_jobs: int = 1,
     shrinkage: Floats | None = None,
+    recalls: Sequence[Recall] = (),
 ) -> JointLaw:
     """Return the law under a named kernel, valid in every row unless `shrinkage` is given.
 
     `omega` may have a column a row.
     """
-    laws = [MarginLaw(margin, n_jobs) for margin in margins]
+    parts = zip(margins, recalls or [afresh] * len(margins), strict=True)
+    laws = [MarginLaw(margin, n_jobs, recall) for margin, recall in parts]
     if mixing := KERNELS[kernel]:
         shares = np.broadcast_to(1.0 if shrinkage is None else shrinkage, len(laws[0]))
         law = SarmanovLaw(laws, omega, n_jobs, mixing, standardized, shares)

@@ -161,11 +161,11 @@ class JetsAcrossRows(AcrossRows):
 def _distinct(points: Floats) -> tuple[Floats, Integers | slice]:
     """Merge equal points if they are many, as under dummies, and say which each has become."""
     # Irrational multiples give different points different sums.
-    keys = np.sqrt(np.arange(len(points)) + np.pi) @ points
-    first = keys[:_FIRST_ROWS]
+    multiples = np.sqrt(np.arange(len(points)) + np.pi)
+    first = multiples @ points[:, :_FIRST_ROWS]
     if len(pd.unique(first)) > 0.8 * len(first):
         return points, slice(None)
-    copies, distinct = pd.factorize(keys)
+    copies, distinct = pd.factorize(multiples @ points)
     merged = np.empty((len(points), len(distinct)))
     merged[:, copies] = points
     return merged, copies

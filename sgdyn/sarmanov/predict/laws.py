@@ -1,6 +1,7 @@
 """The distribution that a specification and its parameters give to any rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from types import MappingProxyType
 
 import numpy as np
@@ -14,6 +15,7 @@ from sgdyn.counts.families.parts import PARTS
 from sgdyn.counts.joint.law import JointLaw, joint_law
 from sgdyn.counts.numerics.batches import in_batches
 from sgdyn.counts.numerics.jets import Jet
+from sgdyn.counts.numerics.memory import Memory, fingerprint
 from sgdyn.sarmanov.data.count_rows import Rows
 from sgdyn.sarmanov.data.count_spec import CountSpec, NamedPredictor
 
@@ -45,6 +47,14 @@ def count_law(
     nudges: Nudges = NO_NUDGES,
 ) -> Distribution:
     """Return one count's distribution in each row."""
+    inputs = _count_inputs(spec, params, rows, position, nudges)
+    return spec.equations[position].distribution(*inputs, derivatives=derivatives, natural=True)
+
+
+def _count_inputs(
+    spec: CountSpec, params: Floats, rows: Rows, position: int, nudges: Nudges
+) -> tuple[dict[str, Floats], dict[str, Floats]]:
+    """Return one count's coefficients and regressors, with the nudges in them."""
     places = spec.layout.design_of[position]
     designs = {role: rows.designs[place].T for role, place in places.items()}
     coefficients = spec.parameters.coefficients(params, position)
@@ -55,9 +65,7 @@ def count_law(
             coefficients[role] = np.ones(1)
         elif owner == position and role in coefficients:
             coefficients[role] = coefficients[role] + nudge
-    return spec.equations[position].distribution(
-        coefficients, rows.regressors(position, designs), derivatives=derivatives, natural=True
-    )
+    return coefficients, rows.regressors(position, designs)
 
 
 def law_of_rows(
@@ -67,8 +75,12 @@ def law_of_rows(
     nudges: Nudges = NO_NUDGES,
     shrinkage: Floats | None = None,
     derivatives: bool = False,
+    memory: Memory | None = None,
 ) -> JointLaw:
-    """Return the joint law, with the dependence shrunk where a row needs it, or as told."""
+    """Return the joint law, with the dependence shrunk where a row needs it, or as told.
+
+    Laws that share a `memory` do not repeat costly work on a count in which they agree.
+    """
     spec.require_valid(params)
     margins = [
         count_law(spec, params, rows, k, derivatives, nudges) for k in range(len(spec.count_names))
@@ -79,7 +91,15 @@ def law_of_rows(
     moved = [value + step for value, step in zip(linear, steps, strict=True)]
     omega = spec.omega_at(np.reshape(moved, linear.shape))
     standardized = spec.options.dependence == "rho"
-    return joint_law(margins, omega, spec.kernel, standardized, spec.n_jobs, shrinkage)
+
+    def recall(memory: Memory, k: int, *key: Hashable, compute: Callable[[], Floats]) -> Floats:
+        x, given = _count_inputs(spec, params, rows, k, nudges)
+        predictors = [x[role] @ given.pop(role) if role in given else x[role] for role in x]
+        law_key = k, tuple(given), fingerprint(*predictors, *given.values())
+        return memory(law_key, *key, compute=compute)
+
+    recalls = [partial(recall, memory, k) for k in range(len(margins))] if memory else []
+    return joint_law(margins, omega, spec.kernel, standardized, spec.n_jobs, shrinkage, recalls)
 
 
 @np.errstate(all="ignore")

@@ -17,6 +17,7 @@ from sgdyn.counts.joint.events import Event
 from sgdyn.counts.joint.law import COPULA, SarmanovLaw
 from sgdyn.counts.likelihood.copula import through_tanh
 from sgdyn.counts.numerics.jets import Jet
+from sgdyn.counts.numerics.memory import Memory
 from sgdyn.sarmanov.data.count_rows import Rows
 from sgdyn.sarmanov.data.count_spec import CountSpec
 from sgdyn.sarmanov.data.inputs import present
@@ -45,7 +46,7 @@ class Predictor:
 
     `which`, `y_values`, `given` and `event` are as in `SarmanovResults.predict`. The default
     `y_values` run at least to the largest of `sample_counts`, shape (rows, counts). `only` confines
-    moments and correlations to some of the counts.
+    moments and correlations to some of the counts. Questions about one model may share a `memory`.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Predictor:
         sample_counts: Floats | None = None,
         event: Any = None,
         only: Sequence[int] = (),
+        memory: Memory | None = None,
     ) -> None:
         _check_options(spec, which, y_values, given, event)
         self.spec, self.which, names = spec, which, spec.count_names
@@ -87,6 +89,7 @@ class Predictor:
         self._across = AcrossRows(self.spec, self.places, in_logs=self.has_jets)
         self._jets_across = JetsAcrossRows(self.spec, self.places)
         self._given = given
+        self._memory = memory or Memory()  # a nudge leaves most of the counts as they were
 
     @property
     def places(self) -> list[int]:
@@ -131,7 +134,8 @@ class Predictor:
             self._find_shrinkage(params)
 
         def answer(shrinkage: Floats, some: Rows, moves: Nudges) -> Floats:
-            return self.question.answer(law_of_rows(spec, params, some, moves, shrinkage)).T
+            law = law_of_rows(spec, params, some, moves, shrinkage, memory=self._memory)
+            return self.question.answer(law).T
 
         if not (self.has_jets or self.which == "correlation"):
             return answer(self._shrinkage, rows, nudges).T

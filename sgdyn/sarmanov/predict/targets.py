@@ -8,6 +8,7 @@ from typing import Any
 from sgdyn._base.checks import require_choice
 from sgdyn._base.types import Floats
 from sgdyn.counts.numerics.jets import Jet
+from sgdyn.counts.numerics.memory import Memory
 from sgdyn.sarmanov.data.count_rows import Rows
 from sgdyn.sarmanov.data.count_spec import CountSpec, NamedPredictor
 from sgdyn.sarmanov.predict.laws import all_predictors, count_jet, require_finite_means
@@ -47,7 +48,7 @@ def find_targets(
     require_choice("which", which, _TITLES)
     if not isinstance(given, str | None):
         raise TypeError("For effects, `given` is an event, such as 'a == 1' or 'a > 0'.")
-    ask = partial(Predictor, spec, which=which, given=given, event=event)
+    ask = partial(Predictor, spec, which=which, given=given, event=event, memory=Memory())
     predictor, targets = ask(replace(rows.take(slice(1)), effects=None)), []
     if predictor.is_by_count:
         for position, name in enumerate(spec.count_names):
