@@ -86,7 +86,7 @@ def invert_information(likelihood: PanelLikelihood, values: Floats, trials: Floa
     for flags in emission.held(values):
         held[: emission.size] = flags
         along = directions(emission, rule, baselines, held)
-        curvature = observed.curvature(*along, lambda matrix, _: _invert(matrix))
+        curvature = observed.curvature(*along, lambda matrix, _: invert_matrix(matrix))
         if is_known(curvature.inverse):
             break
     return curvature
@@ -131,7 +131,7 @@ def unseen_errors(
     return sparse.csr_array(all_directions[:, is_held].multiply(errors).T)
 
 
-def _invert(matrix: Floats) -> Floats:
+def invert_matrix(matrix: Floats) -> Floats:
     """Invert an information matrix. Where it is flat the variance is huge, not undefined."""
     scale = 1 / np.sqrt(np.maximum(abs(np.diag(matrix)), 1e-6))
     for ridge in _RIDGES if np.isfinite(matrix).all() else ():

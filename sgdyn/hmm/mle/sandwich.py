@@ -1,5 +1,6 @@
 """The covariance of estimates when the rows of a cluster may depend on each other in any way."""
 
+from contextlib import suppress
 from functools import partial
 from itertools import starmap
 from typing import Any, NamedTuple, Self
@@ -16,7 +17,13 @@ from sgdyn.hmm.components.parameters import directions
 from sgdyn.hmm.mle import information, time_profile
 from sgdyn.hmm.mle.clusters import FEWEST_FIRMS, ClusterSupport, Shares
 from sgdyn.hmm.mle.covariance import Covariance, fewer_rows, from_saved, per_error
-from sgdyn.hmm.mle.curvature import Curvature, Information, invert_information, of_all_values
+from sgdyn.hmm.mle.curvature import (
+    Curvature,
+    Information,
+    invert_information,
+    invert_matrix,
+    of_all_values,
+)
 
 # A cluster that holds nearly all of a basis has a score near 0, which rounding would decide.
 _LARGEST_SHARE = 0.9
@@ -166,9 +173,13 @@ def _inverse_within(draws: Floats, precision: Floats, free: Integers) -> Floats:
 
     The posterior mean is no maximum, so the likelihood need not curve down there.
     """
-    spread = np.atleast_2d(np.cov(draws[:, free], rowvar=False))
     # Few draws understate the spread in some directions, and miss others altogether.
-    spread[np.diag_indices(len(free))] += np.diag(spread) * len(free) / len(draws) + 1e-30
+    added = draws[:, free].var(axis=0, ddof=1) * len(free) / len(draws) + 1e-30
+    # If even that part of the spread bounds no direction, the slow search for axes is needless.
+    with suppress(linalg.LinAlgError):
+        linalg.cholesky(precision - np.diag(_LEAST_INFORMATION / added), check_finite=False)
+        return invert_matrix(precision)
+    spread = np.cov(draws[:, free], rowvar=False) + np.diag(added)
     # These are the axes of `spread @ precision`, scaled so that `axes @ axes.T` is the spread.
     sizes, axes = linalg.eigh(precision, spread, type=3, check_finite=False)
     half = axes / np.sqrt(np.where(sizes > _LEAST_INFORMATION, sizes, 1))
