@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from sgdyn._base.types import Flags, Floats, Integers
-from sgdyn.counts.numerics.batches import in_batches
+from sgdyn.counts.numerics.batches import distinct_points, in_batches
 from sgdyn.counts.numerics.interpolation import interpolate
 from sgdyn.counts.numerics.jets import Jet
 from sgdyn.counts.numerics.surfaces import in_most_rows
@@ -85,6 +85,11 @@ class Distribution(ABC):
         points, law_at = self.coordinates()
         if not np.isfinite(points).all():
             return in_rows(self)
+        if len(points) > 1:
+            # Rows on a grid of two counts' predictors repeat each count's few laws many times.
+            merged, copies = distinct_points(points)
+            if not isinstance(copies, slice):
+                return law_at(merged).each_row(function, n_jobs)[..., copies]
         # A grid has one error for all rows, so it may be rough only if even the least is grouped.
         judged = points.argmax(axis=1) if len(points) == 1 else points[:1].argmin(axis=1)
         low, high = self.take(judged).span()

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 
 from sgdyn._base.parallel import reuse_freed_memory, single_threaded_blas, thread_map
 from sgdyn._base.types import Floats, Integers
+
+_FIRST_ROWS = 5000  # unless a fifth of these repeat another, equal rows are not looked for
 
 
 def in_batches(
@@ -44,3 +47,16 @@ def spread_rows(means: Floats, weights: Floats, size: int) -> Integers:
         order = order[np.argsort(strips + (rest - rest.min()) / (2 * np.ptp(rest) + 1e-9))]
     reached = weights[order].cumsum()
     return order[np.searchsorted(reached, (np.arange(size) + 0.5) / size * reached[-1])]
+
+
+def distinct_points(points: Floats) -> tuple[Floats, Integers | slice]:
+    """Merge equal points if they are many, as under dummies, and say which each has become."""
+    # Irrational multiples give different points different sums.
+    multiples = np.sqrt(np.arange(len(points)) + np.pi)
+    first = multiples @ points[:, :_FIRST_ROWS]
+    if len(pd.unique(first)) > 0.8 * len(first):
+        return points, slice(None)
+    copies, distinct = pd.factorize(multiples @ points)
+    merged = np.empty((len(points), len(distinct)))
+    merged[:, copies] = points
+    return merged, copies

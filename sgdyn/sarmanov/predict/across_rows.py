@@ -7,11 +7,10 @@ is a smooth function of those, so a grid of some hundred rows gives it to ten di
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
-import pandas as pd
 
 from sgdyn._base.types import Floats, Integers
 from sgdyn.counts.families.equation import log_shift
-from sgdyn.counts.numerics.batches import in_batches
+from sgdyn.counts.numerics.batches import distinct_points, in_batches
 from sgdyn.counts.numerics.jets import Jet
 from sgdyn.counts.numerics.surfaces import ROWS_PER_NODE, Surface
 from sgdyn.sarmanov.data.count_rows import Rows
@@ -24,7 +23,6 @@ _SLOPE_SHARE, _BEND_SHARE = 1e-8, 1e-5
 _MOST_NODES = 50_000  # a larger grid takes longer to evaluate in a row than the row itself
 _MARGIN = 0.03  # of a box's width, which leaves room for nudges
 _BATCH_ROWS = 2**14  # one thread's task
-_FIRST_ROWS = 5000  # unless a fifth of these repeat another, equal rows are not looked for
 
 
 class AcrossRows:
@@ -63,7 +61,7 @@ class AcrossRows:
             return at_points(np.empty((0, 1))).repeat(len(rows), axis=1)
         at = np.array([points[k] for k in varying])
         key = tuple(None if k in varying else values[0] for k, values in points.items())
-        at, copies = _distinct(at)
+        at, copies = distinct_points(at)
         self._asked += at.shape[1]
         if surface := self._covering(key, lambda grid: self._smoothed(at_points(grid)), at):
             return in_batches(
@@ -156,16 +154,3 @@ class JetsAcrossRows(AcrossRows):
             bends = (bends + slopes[first] * slopes[second]) * jet.value
             jet.hessian[first, second] = jet.hessian[second, first] = bends
         return jet.data
-
-
-def _distinct(points: Floats) -> tuple[Floats, Integers | slice]:
-    """Merge equal points if they are many, as under dummies, and say which each has become."""
-    # Irrational multiples give different points different sums.
-    multiples = np.sqrt(np.arange(len(points)) + np.pi)
-    first = multiples @ points[:, :_FIRST_ROWS]
-    if len(pd.unique(first)) > 0.8 * len(first):
-        return points, slice(None)
-    copies, distinct = pd.factorize(multiples @ points)
-    merged = np.empty((len(points), len(distinct)))
-    merged[:, copies] = points
-    return merged, copies
