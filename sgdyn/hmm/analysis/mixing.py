@@ -1,5 +1,6 @@
 """How well the Gibbs sampler's chains have mixed: R-hat and effective sample sizes."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -88,6 +89,9 @@ def diagnose(
     size = max(_DRAWS_PER_BATCH // n_draws, 1)
     batches = np.split(positions, range(size, len(positions), size))
     with (
+        # arviz-stats silences all warnings for a moment. Threads that do so at once restore each
+        # other's silence, which would outlast this call.
+        warnings.catch_warnings(),
         thread_map(n_jobs if n_draws > _DRAWS_FOR_THREADS else 1, len(batches)) as mapper,
         Progress(len(positions), "Diagnostics", disp) as progress,
     ):
