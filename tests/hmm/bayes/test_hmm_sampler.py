@@ -123,7 +123,7 @@ def test_geweke(covariance, dynamics, cells, steps):
 
 @pytest.mark.slow
 def test_simulation_based_calibration():
-    reps = 500
+    reps = 2000
     rng, prior = np.random.default_rng(2), GroupPrior(0, 4, 6, 3, standardize=False)
 
     def label_free(means, covariances, transition):
