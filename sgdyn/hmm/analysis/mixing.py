@@ -39,11 +39,20 @@ def judged(spec: GroupSpec) -> Integers:
 
 
 def _normal_scores(series: Floats) -> Floats:
-    """Replace each value's (chain, draw) draws by the normal quantiles of their ranks (Blom's)."""
-    from scipy.stats import rankdata
+    """Replace each value's (chain, draw) draws by the normal quantiles of their ranks (Blom's).
 
-    ranks = rankdata(series.reshape(len(series), -1), axis=1)
-    return ndtri((ranks - 3 / 8) / (ranks.shape[1] + 1 / 4)).reshape(series.shape)
+    Equal draws share their average rank. scipy's `rankdata` also keeps them in their order, which
+    takes several times as long.
+    """
+    draws = series.reshape(len(series), -1)
+    n = draws.shape[1]
+    order = np.argsort(draws) + n * np.arange(len(draws))[:, None]
+    firsts = np.flatnonzero(np.diff(draws.take(order), prepend=-np.inf))
+    counts = np.diff(firsts, append=draws.size)
+    by_half_rank = ndtri((np.arange(2, 2 * n + 1) / 2 - 3 / 8) / (n + 1 / 4))
+    scores = np.empty(draws.size)
+    scores[order.ravel()] = by_half_rank[2 * (firsts % n) + counts - 1].repeat(counts)
+    return scores.reshape(series.shape)
 
 
 def _even(series: Floats) -> Floats:
