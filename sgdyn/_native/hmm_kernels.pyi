@@ -202,6 +202,22 @@ class Sampler(Engine):
     def sweep(self, draws: Floats, agreement: Integers, thin: int) -> bool: ...
     def paths(self) -> Integers: ...
 
+class ScoreCovariance:
+    half: Floats
+    def __init__(self, n: int, width: int, halved: Floats) -> None: ...
+    def add(
+        self,
+        backward: Floats,
+        slopes: Floats,
+        smoothed: Floats,
+        columns: Integers,
+        scores: Floats,
+        extra: Floats | None,
+        expected: Floats,
+        partners: Floats | None,
+        history: Floats | None,
+    ) -> None: ...
+
 class HistoryFilter:
     def __init__(
         self, of_rows: tuple[np.ndarray, ...], of_model: tuple[np.ndarray, ...]
@@ -221,19 +237,7 @@ def expected_scores(
     columns: Integers,
     scores: Floats,
     extra: Floats | None,
+    runs: Integers,
     size: int,
 ) -> Floats: ...
-def score_covariance(
-    backward: Floats,
-    slopes: Floats,
-    smoothed: Floats,
-    columns: Integers,
-    scores: Floats,
-    extra: Floats | None,
-    expected: Floats,
-    memory: Floats,
-    partners: Floats,
-    half: Floats,
-    history: Floats | None,
-) -> None: ...
 def first_reaching(weights: Floats, table: Floats, level: float) -> tuple[Integers, Floats]: ...

@@ -16,6 +16,7 @@ from numpy.random.c_distributions cimport (
     random_standard_normal,
     random_standard_uniform,
 )
+from scipy.linalg.cython_blas cimport dgemm
 from scipy.special.cython_special cimport gammaincc, gammaln, ndtri, psi
 
 from sgdyn._native.vecmath cimport Bits, Input, Output, exp_in_range, vlog

@@ -1,5 +1,12 @@
 # Scores, and the recursion behind the observed information (Louis's formula for a hidden chain).
 
+# A step with less doubt than this about a group adds less than rounding to that group's rows.
+cdef double NEGLIGIBLE_DOUBT = 1e-16
+
+cdef enum:
+    SHORTEST_QUEUE = 32  # steps; with fewer, setting up a matrix product takes as long as making it
+    LONGEST_QUEUE = 128  # more gain no speed
+
 
 cdef inline void add_scaled(Output y, double a, Input x, Py_ssize_t n) noexcept nogil:
     cdef Py_ssize_t i
@@ -43,22 +50,27 @@ def expected_scores(
     const Py_ssize_t[:, ::1] columns,
     const double[:, :, ::1] scores,
     const double[:, :, ::1] extra,
+    const Py_ssize_t[::1] runs,
     Py_ssize_t size,
 ):
-    """Return each step's expected score in all `size` values; see `score_covariance`."""
+    """Return the expected score in all `size` values of each run of steps.
+
+    `runs` numbers each step's run, from 0 up. `ScoreCovariance.add` explains the other arrays.
+    """
     cdef Py_ssize_t t, j, k, n = smoothed.shape[1], width = scores.shape[2]
-    cdef double[:, ::1] expected = np.empty((smoothed.shape[0], size))
+    cdef double[:, ::1] expected = np.empty((runs[runs.shape[0] - 1] + 1, size))
+    cdef double* total
     with nogil:
         for t in range(smoothed.shape[0]):
-            fill(&expected[t, 0], size, 0)
+            total = &expected[runs[t], 0]
+            if t == 0 or runs[t] != runs[t - 1]:
+                fill(total, size, 0)
             for k in range(n):
-                add_scaled(&expected[t, k * width], smoothed[t, k], &scores[k, t, 0], width)
+                add_scaled(total + k * width, smoothed[t, k], &scores[k, t, 0], width)
                 if extra is not None:
-                    add_scaled(
-                        &expected[t, n * width], smoothed[t, k], &extra[k, t, 0], extra.shape[2]
-                    )
+                    add_scaled(total + n * width, smoothed[t, k], &extra[k, t, 0], extra.shape[2])
                 for j in range(n):
-                    expected[t, columns[t, j] + k] += slopes[t, j, k] * smoothed[t, k]
+                    total[columns[t, j] + k] += slopes[t, j, k] * smoothed[t, k]
     return expected.base
 
 
@@ -78,70 +90,174 @@ cdef inline void carry_over(
             updated[tile * LANES + lane] = total[lane]
 
 
-def score_covariance(
-    const double[:, :, ::1] backward,
-    const double[:, :, ::1] slopes,
-    const double[:, ::1] smoothed,
-    const Py_ssize_t[:, ::1] columns,
-    const double[:, :, ::1] scores,
-    const double[:, :, ::1] extra,
-    const double[:, ::1] expected,
-    double[:, ::1] memory,
-    double[:, :, ::1] partners,
-    double[:, ::1] half,
-    double[:, :, ::1] history,
-):
-    """Accumulate, over consecutive steps, half of what uncertain paths add to the Hessian.
+cdef inline void add_outer(
+    Output rows, Input weights, Input row, Py_ssize_t n, Py_ssize_t stride
+) noexcept nogil:
+    """Add a row, times each of n weights, to each of n rows."""
+    cdef Py_ssize_t tile, k, lane
+    cdef double piece[LANES]
+    for tile in range(stride // LANES):
+        copy_lanes(row + tile * LANES, 1, piece)
+        for k in range(n):
+            for lane in range(LANES):
+                rows[k * stride + tile * LANES + lane] += weights[k] * piece[lane]
 
-    `memory[k]` is the expected complete-data score of the firm's steps so far if the last is in
-    group k, less its overall expectation. It carries over between calls.
 
-    At step t, for the move from j to k: `backward[t, j, k]` is the chance of j given k (0 at a
-    firm's first step), and `slopes[t, j, k]` is that chance over the move's probability, which is
-    the parameter in column `columns[t, j] + k`. Group k's emission parameters have the scores
-    `scores[k, t]`. The columns after all groups' own have the further scores `extra[k, t]`, given
-    group k, and `expected[t]` is the step's whole expected score.
+cdef class ScoreCovariance:
+    """Sums, over consecutive steps, `half` of what uncertain paths add to the Hessian.
 
-    The moves' rows are added to `half`. Group k's rows are `scores[k].T @ partners[k]`.
-    A rule that is not linear in its values asks for `history[k, t]`, the memory before each step.
+    Of the `size` values, the first are each of `n` groups' `width`, and the rest are *shared*.
+
+    The *memory* of group k is the expected complete-data score of the firm's steps so far if the
+    last is in group k, less its overall expectation. A step adds to group k's rows its scores
+    times their *partner*: that memory, weighted by the chance of the group. Scores that depend on
+    the step's own group alone enter the partner by half, as the transpose supplies the other half.
+    `halved` is 1 for the shared values with such scores, and otherwise 0.
     """
-    cdef Py_ssize_t n = smoothed.shape[1], size = expected.shape[1], width = scores.shape[2]
-    cdef Py_ssize_t t, j, k, stride = whole_tiles(size)
-    # Rows of whole tiles: the memory before and after a step, its expected score, and a spare one
-    cdef list owner = []
-    cdef double* before = allocate(owner, n * stride)
-    cdef double* after = allocate(owner, n * stride)
-    cdef double* mean = allocate(owner, stride)
-    cdef double* centred = allocate(owner, stride)
-    cdef double* own
-    cdef double weight
-    cdef bint continues
-    with nogil:
-        for k in range(n):
-            memcpy(before + k * stride, &memory[k, 0], size * sizeof(double))
-        for t in range(smoothed.shape[0]):
-            memcpy(mean, &expected[t, 0], size * sizeof(double))
-            for j in range(n):
-                if history is not None:
-                    memcpy(&history[j, t, 0], before + j * stride, size * sizeof(double))
-                continues = False
-                for k in range(n):
-                    continues |= backward[t, j, k] > 0
-                set_sum(centred, continues, before + j * stride, -0.5, mean, stride)
-                for k in range(n):
-                    weight = slopes[t, j, k] * smoothed[t, k]
-                    if weight:
-                        add_scaled(&half[columns[t, j] + k, 0], weight, centred, size)
-            for k in range(n):
-                own, weight = after + k * stride, smoothed[t, k]
-                carry_over(own, before, &backward[t, 0, k], mean, n, stride)
-                add_scaled(own + k * width, 1, &scores[k, t, 0], width)
-                if extra is not None:
-                    add_scaled(own + n * width, 1, &extra[k, t, 0], extra.shape[2])
+
+    cdef readonly object half
+    cdef Py_ssize_t n, width, size, stride, capacity
+    cdef const double[::1] halved
+    cdef list owner
+    # Rows of whole tiles
+    cdef double* sums  # those of `half`
+    cdef double* before  # the memory before a step, and after it
+    cdef double* after
+    cdef double* mean  # the step's expected score
+    cdef double* centred
+    # Each group's steps wait for one matrix product, while few enough to stay in the cache. Those
+    # that are in doubt fill the queue from the front, and the sure ones from the back.
+    cdef double* queued_scores
+    cdef double* queued_partners
+    cdef Py_ssize_t n_doubtful[MAX_GROUPS]
+    cdef Py_ssize_t n_sure[MAX_GROUPS]
+
+    def __init__(self, Py_ssize_t n, Py_ssize_t width, const double[::1] halved):
+        self.n, self.width, self.halved, self.owner = n, width, halved, []
+        self.size = n * width + halved.shape[0]
+        self.stride = whole_tiles(self.size)
+        # Each product also passes over the group's rows, so many of those call for a long queue.
+        self.capacity = min(max(width, SHORTEST_QUEUE), LONGEST_QUEUE)
+        self.sums = allocate(self.owner, self.size * self.stride)
+        self.half = np.asarray(self.owner[0]).reshape(self.size, self.stride)[:, :self.size]
+        self.before = allocate(self.owner, n * self.stride)
+        self.after = allocate(self.owner, n * self.stride)
+        self.mean = allocate(self.owner, self.stride)
+        self.centred = allocate(self.owner, self.stride)
+        self.queued_scores = allocate(self.owner, n * self.capacity * width)
+        self.queued_partners = allocate(self.owner, n * self.capacity * self.stride)
+
+    def add(
+        self,
+        const double[:, :, ::1] backward,
+        const double[:, :, ::1] slopes,
+        const double[:, ::1] smoothed,
+        const Py_ssize_t[:, ::1] columns,
+        const double[:, :, ::1] scores,
+        const double[:, :, ::1] extra,
+        const double[:, ::1] expected,
+        double[:, :, ::1] partners,
+        double[:, :, ::1] history,
+    ):
+        """Add the next steps to the groups' rows and to the moves'.
+
+        At step t, for the move from j to k: `backward[t, j, k]` is the chance of j given k (0 at a
+        firm's first step), and `slopes[t, j, k]` is that chance over the move's probability, which
+        is the parameter in column `columns[t, j] + k`. Group k's own values have the scores
+        `scores[k, t]`. The shared ones have the further scores `extra[k, t]`, given group k, and
+        `expected[t]` is the step's whole expected score.
+
+        For the rows of those, the caller can ask for `partners[k, t]`, and for `history[k, t]`,
+        the memory before each step.
+        """
+        cdef Py_ssize_t t, j, k, n = self.n, width = self.width
+        cdef size_t n_bytes = self.size * sizeof(double)
+        cdef const double* of_shared = NULL
+        cdef double* own
+        cdef double* partner
+        with nogil:
+            for t in range(smoothed.shape[0]):
+                memcpy(self.mean, &expected[t, 0], n_bytes)
                 for j in range(n):
-                    own[columns[t, j] + k] += slopes[t, j, k]
-                set_sum(&partners[k, t, 0], weight, own, weight / 2, mean, size)
-                add_scaled(&partners[k, t, k * width], -weight / 2, &scores[k, t, 0], width)
-            before, after = after, before
-        for k in range(n):
-            memcpy(&memory[k, 0], before + k * stride, size * sizeof(double))
+                    if history is not None:
+                        memcpy(&history[j, t, 0], self.before + j * self.stride, n_bytes)
+                    self.add_moves(
+                        j, columns[t, j], &backward[t, j, 0], &slopes[t, j, 0], &smoothed[t, 0]
+                    )
+                for k in range(n):
+                    own = self.after + k * self.stride
+                    carry_over(own, self.before, &backward[t, 0, k], self.mean, n, self.stride)
+                    add_scaled(own + k * width, 1, &scores[k, t, 0], width)
+                    if extra is not None:
+                        add_scaled(own + n * width, 1, &extra[k, t, 0], extra.shape[2])
+                    for j in range(n):
+                        own[columns[t, j] + k] += slopes[t, j, k]
+                for k in range(n):
+                    if extra is not None:
+                        of_shared = &extra[k, t, 0]
+                    partner = self.enqueue(k, &smoothed[t, 0], &scores[k, t, 0], of_shared)
+                    if partners is not None:
+                        memcpy(&partners[k, t, 0], partner, n_bytes)
+                self.before, self.after = self.after, self.before
+            for k in range(n):
+                self.empty_queue(k)
+
+    cdef inline void add_moves(
+        self, Py_ssize_t j, Py_ssize_t first_row, Input backward, Input slopes, Input smoothed
+    ) noexcept nogil:
+        """Add a step to the rows of the moves out of group j."""
+        cdef Py_ssize_t k, stride = self.stride
+        cdef double weights[MAX_GROUPS]
+        cdef bint continues = False, counts = False
+        for k in range(self.n):
+            weights[k] = slopes[k] * smoothed[k]
+            continues |= backward[k] > 0
+            counts |= weights[k] != 0
+        if counts:
+            set_sum(self.centred, continues, self.before + j * stride, -0.5, self.mean, stride)
+            add_outer(self.sums + first_row * stride, weights, self.centred, self.n, stride)
+
+    cdef inline double* enqueue(
+        self, Py_ssize_t k, Input smoothed, Input scores, const double* extra
+    ) noexcept nogil:
+        """Queue a step's scores in group k with their partner, and return that."""
+        cdef Py_ssize_t i, place, width = self.width, stride = self.stride
+        cdef double weight = smoothed[k], elsewhere = 0
+        if self.n_doubtful[k] + self.n_sure[k] == self.capacity:
+            self.empty_queue(k)
+        for i in range(self.n):
+            elsewhere += smoothed[i] * (i != k)
+        if min(weight, elsewhere) > NEGLIGIBLE_DOUBT:
+            place = k * self.capacity + self.n_doubtful[k]
+            self.n_doubtful[k] += 1
+        else:
+            self.n_sure[k] += 1
+            place = (k + 1) * self.capacity - self.n_sure[k]
+        memcpy(self.queued_scores + place * width, scores, width * sizeof(double))
+        cdef double* partner = self.queued_partners + place * stride
+        set_sum(partner, weight, self.after + k * stride, weight / 2, self.mean, stride)
+        add_scaled(partner + k * width, -weight / 2, scores, width)
+        for i in range(self.halved.shape[0] if extra else 0):
+            partner[self.n * width + i] -= weight / 2 * self.halved[i] * extra[i]
+        return partner
+
+    cdef void empty_queue(self, Py_ssize_t k) noexcept nogil:
+        self.add_queued(k, 0, self.n_doubtful[k], 0)
+        # A group's score that is certain covaries with no other group's.
+        self.add_queued(k, self.capacity - self.n_sure[k], self.n_sure[k], self.n * self.width)
+        self.n_doubtful[k] = self.n_sure[k] = 0
+
+    cdef void add_queued(
+        self, Py_ssize_t k, Py_ssize_t first, int count, Py_ssize_t column
+    ) noexcept nogil:
+        """Add `count` queued steps from the `first` on to group k's rows, from a column on."""
+        cdef int width = self.width, stride = self.stride, n_columns = self.size - column
+        cdef double one = 1
+        first += k * self.capacity
+        if count:
+            dgemm(
+                "N", "T", &n_columns, &width, &count,
+                &one, self.queued_partners + first * stride + column, &stride,
+                self.queued_scores + first * width, &width,
+                &one, self.sums + k * self.width * stride + column, &stride,
+            )

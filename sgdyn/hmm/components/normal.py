@@ -314,13 +314,15 @@ class Normal(Emission):
 
     def _deviations(self, values: Floats, rows: Floats) -> Deviations:
         observed = observed_cells(rows)
-        codes = observed @ (np.uint64(1) << np.arange(self.n_variables, dtype=np.uint64))
-        _, examples, patterns = np.unique(codes, return_index=True, return_inverse=True)
+        gaps = rows - self.means(values)[:, None]
+        examples, patterns = np.zeros(1, dtype=np.intp), np.zeros(len(observed), dtype=np.intp)
+        if not observed.all():
+            codes = observed @ (np.uint64(1) << np.arange(self.n_variables, dtype=np.uint64))
+            _, examples, patterns = np.unique(codes, return_index=True, return_inverse=True)
+            gaps[:, ~observed] = 0
         kept = observed[examples, :, None] & observed[examples, None, :]
         padded = np.where(kept, self.covariances(values)[:, None], np.eye(self.n_variables))
         precisions = np.linalg.inv(padded) * kept
-        gaps = rows - self.means(values)[:, None]
-        gaps[:, ~observed] = 0
         if len(examples) == 1:
             pull = gaps @ precisions[:, 0]
         else:

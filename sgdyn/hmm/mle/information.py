@@ -5,7 +5,7 @@ complete-data score, both given the rows. It is built as ``half + half.T``, in c
 """
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain, pairwise
 from operator import iadd
 from typing import NamedTuple
@@ -16,7 +16,6 @@ from sgdyn._base.parallel import single_threaded_blas, thread_map
 from sgdyn._base.types import Floats, Integers
 from sgdyn._native import hmm_kernels
 from sgdyn.hmm.components.likelihood import Membership, PanelLikelihood
-from sgdyn.hmm.components.shift import indicators
 from sgdyn.hmm.mle.logit_information import EndTerms, LogitTerms
 
 # A Hessian of this size takes 1.2 GB, and each of up to four parts of a panel holds one.
@@ -24,13 +23,10 @@ MOST_PARAMETERS, _MOST_PARTS = 12_000, 4
 # A chunk's work arrays hold about the first of these many numbers (8 MB), and at most the second.
 _NUMBERS_PER_CHUNK, _MOST_NUMBERS = 2**20, 2**22
 _SHORTEST_PART = 4096  # steps; a shorter one is done before a thread would have started
-# A step with less doubt than this about a group adds less than rounding to that group's rows.
-_NEGLIGIBLE_DOUBT = 1e-16
-_COPYING = 20  # multiplications within a matrix product that take as long as copying one number
 
 
 class _Chunk(NamedTuple):
-    """Consecutive steps; `hmm_kernels.score_covariance` explains the arrays."""
+    """Consecutive steps; `hmm_kernels.ScoreCovariance` explains the arrays."""
 
     steps: Integers
     backward: Floats
@@ -39,15 +35,19 @@ class _Chunk(NamedTuple):
     columns: Integers
     scores: Floats
     extra: Floats | None
-    expected: Floats
     curvature: Floats | None
     logit: LogitTerms | None
     ends: EndTerms | None
 
+    def expected(self, runs: Integers, n_values: int) -> Floats:
+        """Return the expected score of each run of steps, given each step's run from 0 up."""
+        arrays = self.slopes, self.smoothed, self.columns, self.scores, self.extra
+        return hmm_kernels.expected_scores(*arrays, runs.astype(np.intp), n_values)
 
-def _chunk_steps(likelihood: PanelLikelihood, values: Floats, curvature: bool) -> int:
+
+def _chunk_steps(likelihood: PanelLikelihood, values: Floats) -> int:
     emission = likelihood.emission
-    by_group = curvature or emission.shift or likelihood.rule.logits
+    by_group = emission.shift or likelihood.rule.logits
     per_value = emission.k_groups + emission.n_variables * bool(emission.shift) if by_group else 2
     per_step = len(values) * per_value
     # Logits put two more such arrays beside the partners: their scores, and the history.
@@ -79,7 +79,7 @@ def _chunks(
     is_linear[1:] &= not rule.frozen
     for choice in rule.logits:
         is_linear.ravel()[choice.table] = False
-    for steps in likelihood.chunks(*span, _chunk_steps(likelihood, values, curvature)):
+    for steps in likelihood.chunks(*span, _chunk_steps(likelihood, values)):
         arrivals = likelihood.arrivals(values, membership.filtered, steps)
         rows, before, forecast, backward, _ = arrivals
         backward[panel.is_first[steps]] = 0
@@ -102,22 +102,10 @@ def _chunks(
             if rule.first or rule.exit:
                 ends = EndTerms(likelihood, values, steps)
                 ends.add_scores(extra)
-        expected = hmm_kernels.expected_scores(
-            slopes, smoothed, columns, scores, extra, len(values)
-        )
         yield _Chunk(
-            steps,
-            backward,
-            slopes,
-            smoothed,
-            columns,
-            scores,
-            extra,
-            expected,
-            hessians,
-            logit,
-            ends,
+            steps, backward, slopes, smoothed, columns, scores, extra, hessians, logit, ends
         )
+        del scores, hessians, extra  # before the next are built
 
 
 def _add_shift_rows(
@@ -127,9 +115,7 @@ def _add_shift_rows(
     emission, panel, steps = likelihood.emission, likelihood.panel, chunk.steps
     shift, p, weights = emission.shift, emission.n_numeric, chunk.smoothed.T[..., None]
     assert shift is not None
-    assert chunk.extra is not None
     places = slice(emission.groups_size, emission.size)
-    partners[..., places] -= weights / 2 * chunk.extra[..., : shift.size]
     by_step = chunk.scores[..., :p].transpose(1, 2, 0) @ partners.swapaxes(0, 1)
 
     rows = emission.inputs(values, panel, steps)
@@ -155,7 +141,7 @@ def cluster_scores(
         for chunk in _chunks(likelihood, values, membership, span, curvature=False):
             of_step = cluster_of_step[chunk.steps]
             clusters = np.arange(of_step[0], of_step[-1] + 1)
-            scores = indicators(of_step - of_step[0], len(clusters)).T @ chunk.expected
+            scores = chunk.expected(of_step - of_step[0], len(values))
             scores[0] += unfinished
             following = chunk.steps[-1] + 1
             goes_on = following < n_steps and cluster_of_step[following] == clusters[-1]
@@ -179,71 +165,62 @@ def firm_scores(likelihood: PanelLikelihood, values: Floats) -> Floats:
     return all_scores(likelihood, values, likelihood.panel.firm_of_step)
 
 
-def _add_group_rows(chunk: _Chunk, partners: Floats, half: Floats) -> None:
-    """Add each group's rows to half of the Hessian."""
+def _half_of_part(
+    likelihood: PanelLikelihood, values: Floats, membership: Membership, span: tuple[int, int]
+) -> Floats:
+    """Return half of the Hessian of a range of whole firms."""
+    emission, rule, k = likelihood.emission, likelihood.rule, likelihood.k_groups
+    halved = np.ones(len(values) - emission.groups_size)
+    if rule.moving:
+        halved[rule.moving.table] = halved[rule.moving.slopes] = 0
+    sums = hmm_kernels.ScoreCovariance(k, emission.group_size, halved)
+    shape = k, min(_chunk_steps(likelihood, values), span[1] - span[0]), len(values)
+    partners = np.empty(shape) if emission.shift or rule.first or rule.exit else None
+    history = np.empty(shape) if rule.moving else None
+    for chunk in _chunks(likelihood, values, membership, span, curvature=True):
+        expected = chunk.expected(np.arange(len(chunk.steps)), len(values))
+        sums.add(
+            chunk.backward,
+            chunk.slopes,
+            chunk.smoothed,
+            chunk.columns,
+            chunk.scores,
+            chunk.extra,
+            expected,
+            partners,
+            history,
+        )
+        if chunk.logit and history is not None:
+            chunk.logit.add_rows(sums.half, chunk.smoothed, history, expected)
+        if emission.shift and partners is not None:
+            _add_shift_rows(likelihood, values, chunk, partners[:, : len(chunk.steps)], sums.half)
+        if chunk.ends and partners is not None:
+            chunk.ends.add_rows(sums.half, chunk.smoothed, partners)
+        _add_group_curvature(chunk, sums.half)
+        del chunk, expected  # before the next is built
+    return sums.half
+
+
+def _add_group_curvature(chunk: _Chunk, half: Floats) -> None:
+    """Add half of each group's expected Hessian."""
     assert chunk.curvature is not None
-    k, _, width = chunk.scores.shape
-    of_groups, others = slice(k * width), slice(k * width, None)
-    doubts = np.minimum(chunk.smoothed, chunk.smoothed @ (1 - np.eye(k)))
-    for group, scores in enumerate(chunk.scores):
-        block, partner = slice(group * width, (group + 1) * width), partners[group]
-        half[block, block] += chunk.curvature[group] / 2
-        # A score that is certain covaries with no other. Where groups are far apart most steps'
-        # are. Picking the rest copies them, which must pay for itself.
-        live = np.flatnonzero(doubts[:, group] > _NEGLIGIBLE_DOUBT)
-        if len(live) * (width + _COPYING) > len(scores) * width:
-            half[block] += scores.T @ partner
-            continue
-        half[block, others] += scores.T @ partner[:, others]
-        if len(live):
-            half[block, of_groups] += scores[live].T @ partner[live, of_groups]
+    for group, curvature in enumerate(chunk.curvature):
+        block = slice(group * len(curvature), (group + 1) * len(curvature))
+        half[block, block] += curvature / 2
 
 
 def hessian(likelihood: PanelLikelihood, values: Floats) -> Floats:
     """Return the Hessian of the log-likelihood."""
-    panel, k = likelihood.panel, likelihood.k_groups
+    panel = likelihood.panel
     if len(values) > MOST_PARAMETERS:
         raise ValueError(
             f"Standard errors are limited to {MOST_PARAMETERS:,} means, covariances and "
             f"probabilities; this model has {len(values):,}. Use fewer groups or variables."
         )
     membership = likelihood.membership(values)
-
-    def half_of_part(span: tuple[int, int]) -> Floats:
-        half, memory = np.zeros((len(values), len(values))), np.zeros((k, len(values)))
-        longest = min(_chunk_steps(likelihood, values, curvature=True), panel.n_steps)
-        partners = np.empty((k, longest, len(values)))
-        history = np.empty_like(partners) if likelihood.rule.n_slopes else None
-        for chunk in _chunks(likelihood, values, membership, span, curvature=True):
-            hmm_kernels.score_covariance(
-                chunk.backward,
-                chunk.slopes,
-                chunk.smoothed,
-                chunk.columns,
-                chunk.scores,
-                chunk.extra,
-                chunk.expected,
-                memory,
-                partners,
-                half,
-                history,
-            )
-            if chunk.logit and history is not None:
-                chunk.logit.add_rows(half, chunk.smoothed, history, chunk.expected)
-            own_partners = partners[:, : len(chunk.steps)]
-            if chunk.ends:
-                chunk.ends.halve(own_partners, chunk.smoothed)
-            if likelihood.emission.shift:
-                _add_shift_rows(likelihood, values, chunk, own_partners, half)
-            if chunk.ends:
-                chunk.ends.add_rows(half, chunk.smoothed, own_partners)
-            _add_group_rows(chunk, own_partners, half)
-            del chunk  # before the next is built
-        return half
-
     parts = _parts(panel.first_steps, panel.n_steps, len(values))
     with single_threaded_blas(), thread_map(likelihood.n_jobs, len(parts)) as mapper:
-        half = reduce(iadd, mapper(half_of_part, parts))
+        half = reduce(iadd, mapper(partial(_half_of_part, likelihood, values, membership), parts))
     return _through_initial(likelihood, values, half + half.T, membership)
 
 
@@ -260,6 +237,7 @@ def _through_initial(
 
 def penalized_information(likelihood: PanelLikelihood, values: Floats) -> Floats:
     """Return the observed information, with that of the penalty on the slopes."""
-    information, slopes = -hessian(likelihood, values), likelihood.slope_places
+    information, slopes = hessian(likelihood, values), likelihood.slope_places
+    information *= -1
     information[slopes, slopes] += likelihood.rule.ridge * likelihood.rule.penalty_weights
     return information

@@ -111,13 +111,6 @@ class EndTerms:
             for k, columns in enumerate(end.columns):
                 extra[k, end.at[:, None, None], columns] = end.scores[:, k]
 
-    def halve(self, partners: Floats, smoothed: Floats) -> None:
-        """Take half of these scores from the partners; the transpose supplies that half."""
-        for end in self._ends:
-            for k, columns in enumerate(end.columns):
-                weights = smoothed[end.at, k, None, None] / 2
-                partners[k, end.at[:, None, None], columns] -= weights * end.scores[:, k]
-
     def add_rows(self, half: Floats, smoothed: Floats, partners: Floats) -> None:
         """Add their rows to half of the Hessian."""
         for end in self._ends:

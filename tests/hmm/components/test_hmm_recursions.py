@@ -127,6 +127,18 @@ def test_derivatives_match_finite_differences(options, cells):
     assert_allclose(model.hessian(params), differentiate(model.score), rtol=1e-5, atol=1e-3)
 
 
+def test_hessian_where_sure_steps_and_doubtful_ones_alternate():
+    rng = np.random.default_rng(3)
+    truth = Truth.random(rng, 3, 2, periods=6)
+    truth.means[:] = [[0, 0], [1, 1], [30, 30]]
+    model = StrategicGroupHMM(truth.simulate(rng, 60, 6)[0], 3)
+    params = truth.params(model).to_numpy()
+    doubts = 1 - at(model, truth).smoothed_probabilities.max(axis=1)
+    assert min((doubts == 0).sum(), (doubts > 1e-3).sum()) > 64
+    differences = approx_fprime(params, model.score, epsilon=1e-6, centered=True)
+    assert_allclose(model.hessian(params), differences, rtol=1e-5, atol=1e-3)
+
+
 @pytest.mark.parametrize("options", STRUCTURES, ids=str)
 def test_em_never_loses_height_with_missing_cells(options):
     rng = np.random.default_rng(2)
