@@ -2,8 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -14,12 +13,13 @@ from sgdyn._base.checks import require_integer, show
 from sgdyn._base.parallel import single_threaded_blas
 from sgdyn._base.summary import PrintsSummary, Summary
 from sgdyn._base.tables import Table, hypothesis_table, pvalue
-from sgdyn._base.types import Floats
+from sgdyn._base.types import Flags, Floats
 from sgdyn._base.wording import counted, list_names
 from sgdyn.hmm.analysis import variance_split
 from sgdyn.hmm.analysis.membership_regression import (
     MembershipRegression,
     OutcomeRows,
+    Projection,
     is_absorbed,
     is_constant_within,
 )
@@ -207,30 +207,57 @@ class _Comparison(NamedTuple):
     df: tuple[int, float]
 
 
-def _compare(regression: MembershipRegression, groups: pd.Index, alpha: float) -> _Comparison:
+class _Estimates(NamedTuple):
+    """What a comparison needs of a regression, so that the rest can be freed before the refits."""
+
+    slopes: Floats
+    covariance: Floats
+    df: Floats  # of each row of `_contrasts`
+    is_explained: bool
+    n_clusters: int
+    absorbed_controls: Flags
+    projection: Projection
+
+    @classmethod
+    def of(cls, regression: MembershipRegression) -> Self:
+        return cls(
+            regression.slopes,
+            regression.covariance(),
+            regression.df(_contrasts(len(regression.slopes))),
+            regression.is_explained,
+            len(regression.starts),
+            regression.absorbed_controls,
+            regression.projection,
+        )
+
+
+def _contrasts(k: int) -> Floats:
+    """Return the weights of each group's coefficient, and then those of each pair's difference."""
+    one, other = np.triu_indices(k, 1)
+    return np.vstack([np.eye(k), np.eye(k)[one] - np.eye(k)[other]])
+
+
+def _compare(estimates: _Estimates, groups: pd.Index, alpha: float) -> _Comparison:
     """Return the groups' coefficients, their differences, and the test that all are equal."""
-    k, covariance, estimate = len(groups), regression.covariance(), regression.slopes
-
-    def infer(contrasts: Floats, index: pd.Index) -> tuple[pd.DataFrame, Floats]:
-        value, df = contrasts @ estimate, regression.df(contrasts)
-        error = np.sqrt(np.einsum("cj,jk,ck->c", contrasts, covariance, contrasts))
-        margin = -stdtrit(df, alpha / 2) * error
-        table = {"estimate": value, "std_err": error}
-        return pd.DataFrame(table | {"lower": value - margin, "upper": value + margin}, index), df
-
-    one, other = np.array(list(combinations(range(k), 2))).T
-    contrasts = np.eye(k)[one] - np.eye(k)[other]
+    k, covariance, estimate = len(groups), estimates.covariance, estimates.slopes
+    contrasts = _contrasts(k)
+    value = contrasts @ estimate
+    error = np.sqrt(np.einsum("cj,jk,ck->c", contrasts, covariance, contrasts))
+    margin = -stdtrit(estimates.df, alpha / 2) * error
+    table = pd.DataFrame(
+        {"estimate": value, "std_err": error, "lower": value - margin, "upper": value + margin}
+    )
+    one, other = np.triu_indices(k, 1)
     pairs = pd.MultiIndex.from_arrays([groups[one], groups[other]], names=["group", "minus"])
-    differences, df = infer(contrasts, pairs)
+    means, differences, df = table[:k].set_axis(groups), table[k:].set_axis(pairs), estimates.df[k:]
     differences["pvalue"] = 2 * stdtr(df, -abs(differences.estimate / differences.std_err))
-    basis = contrasts[: k - 1]
+    basis = contrasts[k : 2 * k - 1]
     wald = basis @ estimate @ np.linalg.solve(basis @ covariance @ basis.T, basis @ estimate)
     statistic, degrees = float(wald) / (k - 1), (k - 1, float(df.min()))
-    means = infer(np.eye(k), groups)[0]
     return _Comparison(means, differences, statistic, float(fdtrc(*degrees, statistic)), degrees)
 
 
-def _compare_net(net: MembershipRegression | None, raw: _Comparison, alpha: float) -> _Comparison:
+def _compare_net(net: _Estimates | None, raw: _Comparison, alpha: float) -> _Comparison:
     if net is None:
         return _Comparison(raw.means, raw.differences * np.nan, np.nan, np.nan, (raw.df[0], np.nan))
     if net.is_explained:
@@ -313,6 +340,23 @@ def _require_evidence(
         )
 
 
+def _with_doubt(
+    found: list[_Estimates], likelihood: PanelLikelihood, plausible: Floats, which: str
+) -> list[_Estimates]:
+    """Add the spread of the coefficients under `which` probabilities at the plausible values."""
+    if not len(plausible):
+        return found
+
+    def refit(_: Floats, membership: Membership) -> list[Floats]:
+        return [each.projection.slopes_under(getattr(membership, which)) for each in found]
+
+    refits = np.array(list(likelihood.at_each(plausible, refit))).swapaxes(0, 1)
+    return [
+        each._replace(covariance=each.covariance + np.cov(slopes, rowvar=False))
+        for each, slopes in zip(found, refits, strict=True)
+    ]
+
+
 def test_outcomes(
     fit: GroupFit,
     plausible: Floats,
@@ -341,33 +385,27 @@ def test_outcomes(
     # Smoothing would let the outcome's own period into the membership that is to precede it. But a
     # firm's effect draws on all of its periods, and then so must its probabilities.
     which = "filtered" if lead and not within_firms else "smoothed"
-    probabilities, regressions = getattr(fit.membership, which), {}
-    for name, column in outcomes.items():
+
+    def regress(name: Hashable, column: pd.Series) -> list[_Estimates]:
+        probabilities = getattr(fit.membership, which)
         rows = pair_rows(panel, cluster_of_step, column, held.to_numpy(), [*factors.values()], lead)
         raw = MembershipRegression(rows, probabilities)
         _require_evidence(raw, name, fit.groups, clusters, within_firms)
-        regressions[name] = raw, _net_regression(fit, raw, probabilities)
-    every = [each for pair in regressions.values() for each in pair if each]
+        found, net = [_Estimates.of(raw)], _net_regression(fit, raw, probabilities)
+        del raw, rows
+        return [*found, _Estimates.of(net)] if net else found
 
-    def refit(_: Floats, membership: Membership) -> list[Floats]:
-        return [each.slopes_under(getattr(membership, which)) for each in every]
-
-    with single_threaded_blas():
-        for slopes in fit.likelihood.at_each(plausible, refit):
-            for regression, refitted in zip(every, slopes, strict=True):
-                regression.plausible.append(refitted)
-
-    tests = {}
-    for name, (raw, net) in regressions.items():
-        compared = _compare(raw, fit.groups, alpha)
+    def test(name: Hashable, column: pd.Series) -> OutcomeTest:
+        raw, *others = _with_doubt(regress(name, column), fit.likelihood, plausible, which)
+        compared, net = _compare(raw, fit.groups, alpha), others[0] if others else None
         netted = _compare_net(net, compared, alpha)._asdict()
-        tests[name] = OutcomeTest(
+        return OutcomeTest(
             name=str(name),
             **compared._asdict(),
             **{f"net_{field}": value for field, value in netted.items() if field != "means"},
-            nobs=len(raw.outcome),
-            net_nobs=len(net.outcome) if net else 0,
-            n_firms=len(raw.starts),
+            nobs=len(raw.projection.steps),
+            net_nobs=len(net.projection.steps) if net else 0,
+            n_firms=raw.n_clusters,
             alpha=alpha,
             clusters=clusters,
             controls=tuple(held.columns),
@@ -375,6 +413,10 @@ def test_outcomes(
             effects=tuple(factors),
             lead=lead,
         )
+
+    # One outcome at a time, since each holds its own copy of the controls
+    with single_threaded_blas():
+        tests = {name: test(name, column) for name, column in outcomes.items()}
     return OutcomeTests(tests) if several else next(iter(tests.values()))
 
 
@@ -385,10 +427,11 @@ def split_variances(fit: GroupFit, columns: Columns, outcome: Any) -> pd.DataFra
     panel, (outcomes, several) = columns.panel, columns.outcomes(outcome)
     factors = list(columns.effects([panel.entity.name, panel.time.name]).values())
     clusters, no_controls = find_clusters(fit.likelihood.panel).of_step, panel.values[:, :0]
-    shares = {
-        name: variance_split.split_variance(
-            pair_rows(panel, clusters, column, no_controls, factors, 0), *fit[:3]
-        )
-        for name, column in outcomes.items()
-    }
+    with single_threaded_blas():
+        shares = {
+            name: variance_split.split_variance(
+                pair_rows(panel, clusters, column, no_controls, factors, 0), *fit[:3]
+            )
+            for name, column in outcomes.items()
+        }
     return pd.concat(shares, names=["outcome"]) if several else next(iter(shares.values()))

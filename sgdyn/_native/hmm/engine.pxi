@@ -162,6 +162,9 @@ cdef class Engine:
         self.filtered_out, self.smoothed_out, self.loglike_out = filtered, smoothed, loglike
         with nogil:
             self.run(REPORT)
+        # They are as long as the panel, and must not outlive the caller's use of them.
+        self.filtered_out = self.smoothed_out = None
+        self.loglike_out = None
 
     def viterbi(self, path):
         """Write each step's group on the most probable path."""

@@ -137,6 +137,32 @@ def _orthonormalize(columns: Floats, used: Flags) -> Floats:
     return columns[:, : weights.shape[1]]
 
 
+def _of_rows(by_step: Floats, steps: Integers) -> Floats:
+    return by_step if len(by_step) == len(steps) else by_step.take(steps, axis=0)
+
+
+class Projection(NamedTuple):
+    """As much of a `MembershipRegression` as it takes to repeat it on other probabilities."""
+
+    steps: Integers
+    absorb: Absorber
+    held: Floats
+    outcome: Floats
+    mean: float  # of the outcome, before anything was taken out
+
+    def solve(self, gram: Floats, products: Floats) -> Floats:
+        """Return the coefficients that average to the outcome's mean."""
+        return np.linalg.lstsq(gram, products)[0] + self.mean
+
+    def slopes_under(self, probabilities: Floats) -> Floats:
+        """Return the groups' coefficients under other plausible (step, group) probabilities."""
+        chosen = _of_rows(probabilities, self.steps)
+        # The held columns are orthonormal, so projecting them out takes only these products.
+        along, sums = self.held.T @ chosen, np.einsum("tk->k", chosen)
+        gram = self.absorb.gram(chosen) - along.T @ along + np.outer(sums, sums) / len(chosen)
+        return self.solve(gram, self.outcome @ chosen)
+
+
 class MembershipRegression:
     """The groups' coefficients, which are their means at the rows' average controls and effects.
 
@@ -177,28 +203,21 @@ class MembershipRegression:
         self._shares = self.probabilities.mean(axis=0)
         self.gram = self.variation.T @ self.variation
         self.gram += len(self.outcome) * np.outer(self._shares, self._shares)
-        self.slopes = self._solve(self.gram, self.variation.T @ self.outcome)
+        mean = float(rows.outcome.mean())
+        self.projection = Projection(rows.steps, self.absorb, self.held, self.outcome, mean)
+        self.slopes = self.projection.solve(self.gram, self.variation.T @ self.outcome)
         self.residuals = self.outcome - self.variation @ self.slopes
-        self.plausible: list[Floats] = []  # the `slopes_under` other probabilities
 
     @property
     def probabilities(self) -> Floats:
         """The rows' probabilities of the groups."""
-        return self._of_rows(self._by_step)
-
-    def _of_rows(self, by_step: Floats) -> Floats:
-        every_step = len(by_step) == len(self.rows.steps)
-        return by_step if every_step else by_step.take(self.rows.steps, axis=0)
+        return _of_rows(self._by_step, self.rows.steps)
 
     def _partial_out(self, columns: Floats) -> Floats:
         within = self.absorb(columns)
         if self.held.size:
             within -= self.held @ (self.held.T @ within)
         return within
-
-    def _solve(self, gram: Floats, products: Floats) -> Floats:
-        """Return the coefficients that average to the outcome's mean."""
-        return np.linalg.lstsq(gram, products)[0] + self.rows.outcome.mean()
 
     def outside_largest_cluster(self, columns: Floats) -> Floats:
         """Return each column's sum of squares without the cluster that has most of it."""
@@ -217,19 +236,8 @@ class MembershipRegression:
         """Whether the effects and the controls leave nothing of the outcome."""
         return bool(is_absorbed(self.rows.outcome, self.outcome))
 
-    def slopes_under(self, probabilities: Floats) -> Floats:
-        """Return the groups' coefficients under other plausible (step, group) probabilities."""
-        chosen = self._of_rows(probabilities)
-        # The held columns are orthonormal, so projecting them out takes only these products.
-        along, sums = self.held.T @ chosen, np.einsum("tk->k", chosen)
-        gram = self.absorb.gram(chosen) - along.T @ along + np.outer(sums, sums) / len(chosen)
-        return self._solve(gram, self.outcome @ chosen)
-
     def covariance(self) -> Floats:
-        """Leave out one cluster at a time, which stays accurate when a group has few.
-
-        The spread of the `plausible` coefficients is added.
-        """
+        """Leave out one cluster at a time, which stays accurate when a group has few."""
         root = np.linalg.inv(np.linalg.cholesky(self.gram))
 
         def basis(rows: Integers) -> Floats:
@@ -239,8 +247,7 @@ class MembershipRegression:
         shifts = (
             _shifts_without(basis, residuals, self.starts, len(root), self.held.shape[1]) @ root
         )
-        total = shifts.T @ shifts * (1 - 1 / len(shifts))
-        return total + np.cov(self.plausible, rowvar=False) if self.plausible else total
+        return shifts.T @ shifts * (1 - 1 / len(shifts))
 
     def df(self, contrasts: Floats) -> Floats:
         """Return Satterthwaite's degrees of freedom, from each cluster's share of the variance."""
