@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -17,6 +17,7 @@ Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
 
 _PATIENCE = 2.0  # seconds before a bar appears unasked, so that quick calls print nothing
+_ORDER_FOR_THREADS = 2000  # One thread factors a smaller matrix in a moment.
 
 
 def n_workers(n_jobs: int) -> int:
@@ -109,6 +110,11 @@ class single_threaded_blas:
             self._users.remove(self)
             if not self._users:
                 self._limit.close()
+
+
+def blas_for_matrix(order: int) -> AbstractContextManager[None]:
+    """Let BLAS use its threads only on a large matrix, for they spin idly long after their work."""
+    return single_threaded_blas() if order < _ORDER_FOR_THREADS else nullcontext()
 
 
 class Progress:

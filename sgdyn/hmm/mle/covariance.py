@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import linalg, sparse
 
+from sgdyn._base.parallel import blas_for_matrix
 from sgdyn._base.types import Floats, Integers
 from sgdyn.hmm.mle.band import BandInverse
 
@@ -59,9 +60,10 @@ class WholeCovariance:
         """Return rows of normal errors, each in its own standard deviations."""
         correlations = self.scaled(per_error(self)).matrix
         correlations[np.diag_indices(len(correlations))] += _RIDGE
-        # LAPACK works in place on the transpose.
-        root = linalg.cholesky(correlations.T, overwrite_a=True, check_finite=False)
-        return rng.standard_normal((count, len(root))) @ root
+        with blas_for_matrix(len(correlations)):
+            # LAPACK works in place on the transpose.
+            root = linalg.cholesky(correlations.T, overwrite_a=True, check_finite=False)
+            return rng.standard_normal((count, len(root))) @ root
 
     def to_saved(self) -> Any:
         """Return plain data for `from_saved`."""

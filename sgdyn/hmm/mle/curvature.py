@@ -1,13 +1,13 @@
 """The inverse of the observed information, and the covariance of all values that follows."""
 
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
 
-from sgdyn._base.parallel import single_threaded_blas
+from sgdyn._base.parallel import blas_for_matrix
 from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn.hmm.components.emission import Emission
 from sgdyn.hmm.components.likelihood import PanelLikelihood
@@ -22,9 +22,6 @@ _LEAST_DEPARTURES = 1e-6
 # Tried in turn on an information with a unit diagonal: none, for a flat direction, and for one that
 # curves up by as much as stopping short of the maximum explains
 _RIDGES = 0, 1e-9, 1e-5
-# One thread inverts a smaller matrix in a moment. BLAS's own threads would then spin idly, and slow
-# down the pass that follows.
-_VALUES_FOR_THREADS = 2000
 
 
 class Curvature(NamedTuple):
@@ -64,7 +61,7 @@ class Information:
         if self._profile:
             inverse = self._profile.inverse(moving[:, others], lambda of: invert(of, free[others]))
         else:
-            with single_threaded_blas() if len(free) < _VALUES_FOR_THREADS else nullcontext():
+            with blas_for_matrix(len(free)):
                 inverse = WholeCovariance(invert(moving.T @ (moving.T @ self._matrix).T, free))
             if len(times):
                 listed = sparse.vstack([indicators(others, len(free)), moving[times]])
