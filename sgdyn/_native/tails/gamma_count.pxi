@@ -4,9 +4,9 @@ cdef enum:
     KEPT_PEAKS = 64  # most counts are smaller, so their `shape_peak` is kept between rows
 
 cdef double SMALLEST_SHAPE = 1e-8  # the longest run of counts bounds the cost down to here
-# The three-point Gauss-Legendre rule on the unit interval
-cdef double[3] THIN_NODES = [0.5 - sqrt(0.15), 0.5, 0.5 + sqrt(0.15)]
-cdef double[3] THIN_WEIGHTS = [5.0 / 18, 8.0 / 18, 5.0 / 18]
+# Shares of a tail that one count holds. Below the first, two tails would cancel in their
+# difference. Below the second, their slopes give it to rounding error with no point between them.
+cdef double THIN_SHARE = 0.01, THINNEST_SHARE = 3e-4
 
 cdef struct GammaCount:
     double shape
@@ -14,7 +14,7 @@ cdef struct GammaCount:
     # The last mass's two tails, since the next count needs one of them.
     double count
     bint upper
-    Jet[2] tails
+    Jet[2] tails  # as `log_tail` gives them
     # Rows with one shape meet the same few s again and again.
     double[KEPT_PEAKS] peak_shapes
     Curve[KEPT_PEAKS] peaks
@@ -38,12 +38,17 @@ cdef inline void start_law(GammaCount* law, double log_mu, double shape) noexcep
 
 
 cdef inline Jet log_arrival_tail(GammaCount* law, double n, bint upper) noexcept nogil:
-    """The log chance that arrival n comes in time, or with `upper` that it does not."""
-    cdef double s = law.shape * n, inverse = 1.0 / law.shape
+    """The log chance that arrival n comes in time, or with `upper` not, as a jet of `log_tail`."""
+    cdef double s = law.shape * n
     cdef int slot = <int>n if 0.0 <= n < KEPT_PEAKS else 0
     if law.peak_shapes[slot] != s:
         law.peak_shapes[slot], law.peaks[slot] = s, shape_peak(s)
-    cdef Jet tail = log_tail(s, law.x, upper, law.peaks[slot])
+    return log_tail(s, law.x, upper, law.peaks[slot])
+
+
+cdef inline Jet in_parameters(GammaCount* law, double n, Jet tail) noexcept nogil:
+    """Carry the tail of arrival n over to log(mu) and the shape."""
+    cdef double s = law.shape * n, inverse = 1.0 / law.shape
     cdef double by_log_shape = n * tail.by_log_shape + inverse * tail.by_log_log
     return Jet(
         # The rounding of a large s would show in the difference between neighbours.
@@ -57,12 +62,26 @@ cdef inline Jet log_arrival_tail(GammaCount* law, double n, bint upper) noexcept
     )
 
 
+cdef inline double integrate_slope(GammaCount* law, bint from_ends) noexcept nogil:
+    """The difference of the two log `tails`, by the trapezoid or Simpson's rule.
+
+    The slope's own slopes at the ends raise each rule's order by two.
+    """
+    cdef double a = law.shape, middle = a * (law.count + 0.5)
+    cdef double ends = law.tails[0].by_shape + law.tails[1].by_shape
+    cdef double bend = a * (law.tails[0].by_shape_shape - law.tails[1].by_shape_shape)
+    if from_ends:
+        return a * (ends / 2.0 + bend / 12.0)
+    cdef double slope = log_tail(middle, law.x, law.upper, shape_peak(middle)).by_shape
+    return a * (14.0 * ends + 32.0 * slope + bend) / 60.0
+
+
 cdef Jet log_mass(GammaCount* law, double count) noexcept nogil:
     """The log mass, which is smooth between the counts too."""
     if count < 0.0:
         return undefined()
     if count == 0.0:
-        return log_arrival_tail(law, 1.0, True)
+        return in_parameters(law, 1.0, log_arrival_tail(law, 1.0, True))
     cdef bint upper = upper_is_smaller(law.shape * (count + 0.5), law.x)
     cdef Jet this, following
     if upper == law.upper and count == law.count + 1.0:
@@ -75,19 +94,13 @@ cdef Jet log_mass(GammaCount* law, double count) noexcept nogil:
         following = log_arrival_tail(law, count + 1.0, upper)
     law.count, law.upper, law.tails[0], law.tails[1] = count, upper, this, following
 
-    cdef Jet inner, larger = following if upper else this
-    cdef Jet log_ratio = add(this if upper else following, -1.0, larger)
-    cdef double s, share = -expm1(log_ratio.value)
-    cdef int k
-    if share < 0.01:
-        # The tails nearly cancel, so integrate the slope between them.
-        share = 0.0
-        for k in range(3):
-            s = law.shape * (count + THIN_NODES[k])
-            inner = log_tail(s, law.x, upper, shape_peak(s))
-            share += (
-                law.shape * THIN_WEIGHTS[k] * fabs(inner.by_shape) * exp(inner.value - larger.value)
-            )
+    cdef Jet first = in_parameters(law, count, this)
+    cdef Jet second = in_parameters(law, count + 1.0, following)
+    cdef Jet larger = second if upper else first
+    cdef Jet log_ratio = add(first if upper else second, -1.0, larger)
+    if log_ratio.value > -THIN_SHARE:
+        log_ratio.value = -fabs(integrate_slope(law, log_ratio.value > -THINNEST_SHARE))
+    cdef double share = -expm1(log_ratio.value)
     cdef double odds = (1.0 - share) / share
     cdef double log_share = log(share) if share < 0.5 else log1p(-exp(log_ratio.value))
     return add(larger, 1.0, compose(log_ratio, log_share, -odds, 1.0 / share))

@@ -105,6 +105,8 @@ def test_tail_at_the_edges():
     [
         *[(0, 1e-6, 0.01), (1, 1e-6, 100.0), (2, 3.0, 0.7), (121, 3.0, 2.0), (1, 1.5, 100.0)],
         *[(3, 1e5, 0.5), (101_000, 1e5, 0.01), (40, 2.0, 1e-4), (990, 1e3, 9.0)],
+        # On either side of where the slopes at the two ends suffice
+        *[(3000, 1e5, 4e-5), (4000, 1e5, 4e-5), (500, 500.0, 8e-3), (90_000, 1e5, 4e-5)],
     ],
 )
 def test_mass_matches_mpmath(count, mu, shape):
