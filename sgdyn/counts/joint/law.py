@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -304,7 +305,10 @@ class SarmanovLaw(JointLaw):
 
     @np.errstate(all="ignore")
     def correlations(self) -> Floats:
-        loadings = [kernel.loading() for kernel in self._mixing()]
+        def loading(margin: MarginLaw) -> Floats:
+            return self.kernel(margin.distribution, self.standardized, self.n_jobs).loading()
+
+        loadings = [each.recall("loading", compute=partial(loading, each)) for each in self.margins]
         products = [loadings[j] * loadings[k] for j, k in count_pairs(len(loadings))]
         return self._columns * self.shrinkage * np.array(products)
 

@@ -11,12 +11,13 @@ from sgdyn.sarmanov.predict.laws import law_of_rows
 
 
 @pytest.mark.parametrize("options", [{}, {"inflation_formula": "x", "dispersion_formula": "x"}])
-def test_laws_that_share_a_memory_keep_their_own_correlations(options):
+@pytest.mark.parametrize("kernel", ["gaussian_copula", "rank"])
+def test_laws_that_share_a_memory_keep_their_own_correlations(kernel, options):
     rng = np.random.default_rng(0)
     data = pd.DataFrame({"x": rng.uniform(-1, 1, 40), "w": rng.uniform(1, 2, 40)})
     data["a"], data["b"] = rng.poisson(2, (2, 40))
     model = SarmanovCount.from_formula(
-        "a + b ~ x", data, kernel="gaussian_copula", family="negbin", exposure="w", **options
+        "a + b ~ x", data, kernel=kernel, family="negbin", exposure="w", **options
     )
     spec, memory = model.spec, Memory()
     params = rng.uniform(0.1, 0.5, len(model.param_names))
