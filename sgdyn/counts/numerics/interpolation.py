@@ -9,6 +9,7 @@ from sgdyn._base.types import Floats
 from sgdyn.counts.numerics.surfaces import Surface
 
 _DEGREES = 24  # terms in a series; a range that needs more is halved
+_ORDERS = np.arange(_DEGREES)[:, None]
 _NODES = chebyshev.chebpts1(_DEGREES)
 _TO_COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, _DEGREES - 1)).T
 
@@ -40,6 +41,6 @@ def interpolate(
         if not (abs(coefficients[..., -3:]) <= tolerance(samples)).all():
             ranges += np.split(part, [max(int(np.searchsorted(part, center)), 1)])[::-1]
             continue
-        series = Surface(part[[0, -1], None], coefficients.reshape(-1, _DEGREES))
+        series = Surface(part[[0, -1], None], _ORDERS, coefficients.reshape(-1, _DEGREES))
         parts.append(series(part[None]).reshape(*coefficients.shape[:-1], -1))
     return np.concatenate(parts, axis=-1).take(positions, axis=-1)

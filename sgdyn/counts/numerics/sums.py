@@ -31,14 +31,14 @@ def range_weights(terms: Summands, low: Floats, high: Floats, panel: Floats) -> 
     length = 2.0 ** np.floor(np.log2(np.maximum(np.minimum(panel, high - low + 1), 1)))
     whole = length < _SHORTEST_PANEL
     length = np.where(whole, high - low + 1, length)
-    rows, places = _repeated(np.ceil((high - low + 1) / length).astype(np.intp))
+    rows, places = repeated(np.ceil((high - low + 1) / length).astype(np.intp))
     starts, lengths = low[rows] + places * length[rows], length[rows]
     short, total = whole[rows], np.zeros((1, len(low)))
     weights: list[Floats] = []
     while len(rows):
         short |= lengths < _SHORTEST_PANEL
         if short.any():
-            panels, places = _repeated(np.where(short, lengths, 0).astype(np.intp))
+            panels, places = repeated(np.where(short, lengths, 0).astype(np.intp))
             values = terms(rows[panels], starts[panels] + places)
             weights.append(np.ones(len(panels)))
             total = total + _by_row(rows[panels], values, len(low))
@@ -89,7 +89,7 @@ def _rule(length: float) -> tuple[Floats, Floats]:
     return nodes, np.vstack([sums @ to_coefficients, length * to_coefficients[-2:]])
 
 
-def _repeated(times: Integers) -> tuple[Integers, Integers]:
+def repeated(times: Integers) -> tuple[Integers, Integers]:
     """Return each position that many times, and which of its copies each is."""
     rows = np.repeat(np.arange(len(times)), times)
     return rows, np.arange(len(rows)) - (times.cumsum() - times)[rows]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.polynomial import chebyshev
@@ -21,6 +21,18 @@ _MOST_GROWTH = 2.5  # of an axis in one round, since a rate from few coefficient
 # A grid has hundreds of nodes, and pays if it serves a few times as many rows.
 LEAST_ROWS, ROWS_PER_NODE = 1000, 3
 _OUTLYING = 0.005  # the share of rows that `in_most_rows` leaves off each side of its grid
+_TRIMMED = 0.1  # of the tolerance: the most for the root sum of squares of the dropped terms
+
+
+class Tolerance(NamedTuple):
+    """The error that each value may have: an amount, plus a share of its largest coefficient."""
+
+    amounts: Floats | float
+    shares: Floats | float = 0.0
+
+    def of(self, coefficients: Floats) -> Floats:
+        """Return the errors as shape (values, 1), given coefficients as (values, terms)."""
+        return (self.amounts + self.shares * np.abs(coefficients).max(axis=1))[:, None]
 
 
 @dataclass(frozen=True)
@@ -28,77 +40,68 @@ class Surface:
     """Chebyshev series on a box."""
 
     box: Floats  # shape (2, dimensions): the lowest corner, and the highest
-    coefficients: Floats  # shape (values, nodes of the first axis, of the second, ...)
-
-    @classmethod
-    def through_grid(cls, function: Function, box: Floats, sizes: Integers) -> Self:
-        """Interpolate a function at so many nodes along each axis."""
-        axes = [
-            (high + low) / 2 - (high - low) / 2 * chebyshev.chebpts1(size)
-            for low, high, size in zip(*box, sizes, strict=True)
-        ]
-        grid = np.array(np.meshgrid(*axes, indexing="ij")).reshape(len(axes), -1)
-        values = function(grid).reshape(-1, *sizes)
-        coefficients = dctn(values, axes=range(1, values.ndim)) / prod(sizes)
-        for axis in range(1, values.ndim):
-            coefficients.swapaxes(0, axis)[0] /= 2
-        return cls(box, coefficients)
-
-    @classmethod
-    def within(
-        cls,
-        function: Function,
-        box: Floats,
-        tolerance: Floats | float,
-        most_nodes: float,
-        shares: Floats | float = 0.0,
-        like: Self | None = None,
-    ) -> Self | None:
-        """Refine a grid until the last coefficients are within a tolerance, one a value.
-
-        A value's tolerance grows by its share of its largest coefficient. The first grid is `like`
-        a similar function's, if that is known. Return None if the grid would take too many nodes,
-        or if a value is not finite.
-        """
-        sizes = like.sizes if like else np.full(box.shape[1], _FIRST_NODES)
-        while prod(sizes.tolist()) <= most_nodes:
-            surface = cls.through_grid(function, box, sizes)
-            if not np.isfinite(surface.coefficients).all():
-                break
-            excess = surface.excess(tolerance, shares)
-            wanted = np.array([_nodes_needed(excess, axis + 1) for axis in range(len(sizes))])
-            if (wanted <= sizes).all():
-                return surface
-            if np.prod(np.minimum(wanted, _MOST_GROWTH**2 * sizes)) > _MOST_GROWTH * most_nodes:
-                break
-            sizes = np.clip(wanted, sizes, _MOST_GROWTH * sizes).astype(int)
-        return None
-
-    def excess(self, tolerance: Floats | float, shares: Floats | float) -> Floats:
-        """Return the coefficients' sizes in multiples of their tolerances; see `within`."""
-        sizes = np.abs(self.coefficients)
-        return (sizes.T / (tolerance + shares * sizes.reshape(len(sizes), -1).max(axis=1))).T
-
-    def trimmed(self, values: Integers, tolerance: float, share: float) -> Self:
-        """Return the series of some values, without the last terms that none of them needs."""
-        some = replace(self, coefficients=self.coefficients[values])
-        needed = np.nonzero(some.excess(tolerance, share) > 1)
-        kept = [slice(None), *(slice(1 + orders.max(initial=0)) for orders in needed[1:])]
-        return replace(some, coefficients=some.coefficients[tuple(kept)])
+    degrees: Integers  # shape (terms, dimensions); best in lexical order
+    coefficients: Floats  # shape (values, terms)
 
     @property
     def sizes(self) -> Integers:
-        """The number of nodes along each axis."""
-        return np.array(self.coefficients.shape[1:])
+        """The number of degrees along each axis."""
+        return self.degrees.max(axis=0) + 1
 
-    def __call__(self, points: Floats) -> Floats:
-        """Return the values at points in the box."""
+    def trimmed(self, tolerance: Tolerance) -> Self:
+        """Drop each value's smallest terms, which together make a small part of its tolerance."""
+        sizes = np.abs(self.coefficients) / tolerance.of(self.coefficients)
+        ascending = np.sort(sizes, axis=1)
+        least = np.where((ascending**2).cumsum(axis=1) > _TRIMMED**2, ascending, np.inf).min(axis=1)
+        return replace(self, coefficients=self.coefficients * (sizes >= least[:, None]))
+
+    def __call__(self, points: Floats, values: Integers | slice = slice(None)) -> Floats:
+        """Return the values, or some of them, at points in the box."""
         low, high = self.box[..., None]
-        scaled = (2 * points - (high + low)) / (high - low)
-        order = np.argsort(self.sizes)  # the sum over the last axis is the quickest
-        flat = self.coefficients.transpose(0, *(order + 1)).reshape(len(self.coefficients), -1)
-        flat, scaled = np.ascontiguousarray(flat), np.ascontiguousarray(scaled[order])
-        return count_kernels.chebyshev_sums(flat, self.sizes[order], scaled)
+        scaled = np.ascontiguousarray((2 * points - (high + low)) / (high - low))
+        coefficients = np.ascontiguousarray(self.coefficients[values])
+        return count_kernels.chebyshev_sums(coefficients, self.degrees, scaled)
+
+
+def on_full_grid(
+    function: Function,
+    box: Floats,
+    tolerance: Tolerance,
+    most_nodes: float,
+    like: Surface | None = None,
+) -> Surface | None:
+    """Refine a grid until the last coefficients along each axis are within the tolerance.
+
+    The first grid is `like` a similar function's, if that is known. Return None if the grid would
+    take too many nodes, or if a value is not finite.
+    """
+    sizes = like.sizes if like else np.full(box.shape[1], _FIRST_NODES)
+    while prod(sizes.tolist()) <= most_nodes:
+        coefficients = _through_grid(function, box, sizes)
+        if not np.isfinite(coefficients).all():
+            break
+        excess = (np.abs(coefficients) / tolerance.of(coefficients)).max(axis=0).reshape(sizes)
+        wanted = np.array([_nodes_needed(excess, axis) for axis in range(len(sizes))])
+        if (wanted <= sizes).all():
+            return Surface(box, np.argwhere(np.ones(sizes)).copy(), coefficients)
+        if np.prod(np.minimum(wanted, _MOST_GROWTH**2 * sizes)) > _MOST_GROWTH * most_nodes:
+            break
+        sizes = np.clip(wanted, sizes, _MOST_GROWTH * sizes).astype(int)
+    return None
+
+
+def _through_grid(function: Function, box: Floats, sizes: Integers) -> Floats:
+    """Return the coefficients that interpolate at so many nodes along each axis."""
+    axes = [
+        (high + low) / 2 - (high - low) / 2 * chebyshev.chebpts1(size)
+        for low, high, size in zip(*box, sizes, strict=True)
+    ]
+    grid = np.array(np.meshgrid(*axes, indexing="ij")).reshape(len(axes), -1)
+    values = function(grid).reshape(-1, *sizes)
+    coefficients = dctn(values, axes=range(1, values.ndim)) / prod(sizes)
+    for axis in range(1, values.ndim):
+        coefficients.swapaxes(0, axis)[0] /= 2
+    return coefficients.reshape(len(values), -1)
 
 
 def in_most_rows(
@@ -116,7 +119,7 @@ def in_most_rows(
         # A few outlying rows would stretch the grid, and cost less by themselves.
         box = np.quantile(points, [_OUTLYING, 1 - _OUTLYING], axis=1)
         if np.ptp(box, axis=0).all():
-            surface = Surface.within(on_grid, box, tolerance, len(rows) / ROWS_PER_NODE)
+            surface = on_full_grid(on_grid, box, Tolerance(tolerance), len(rows) / ROWS_PER_NODE)
     if surface is None:
         return exact(rows)
     is_outside = ((box[0] > points.T) | (box[1] < points.T)).any(axis=1)

@@ -16,6 +16,7 @@ from sgdyn.counts.families.parts import PARTS
 from sgdyn.counts.joint.events import Event
 from sgdyn.counts.joint.law import COPULA, SarmanovLaw
 from sgdyn.counts.likelihood.copula import through_tanh
+from sgdyn.counts.numerics.differences import jet_by_differences
 from sgdyn.counts.numerics.jets import Jet
 from sgdyn.counts.numerics.memory import Memory
 from sgdyn.sarmanov.data.count_rows import Rows
@@ -39,6 +40,9 @@ SCALES |= dict.fromkeys([*GRIDS, "event"], "logit")
 SCALES |= {part: "log" if part.startswith("mean") else "logit" for part in PARTS}
 _ROUNDING = 1e-12  # a row on its bound is shrunk by no more than this
 _UNSHRUNK: Floats = np.ones(1)
+
+# Gives the steps for differences in some rows, which may already be nudged
+StepsInRows = Callable[[Rows, Nudges], Nudges]
 
 
 class Predictor:
@@ -88,6 +92,7 @@ class Predictor:
         self._shrinkage = _UNSHRUNK
         self._across = AcrossRows(self.spec, self.places, in_logs=self.has_jets)
         self._jets_across = JetsAcrossRows(self.spec, self.places)
+        self._differences_across: dict[frozenset[int], JetsAcrossRows] = {}  # by `bent`
         self._given = given
         self._memory = memory or Memory()  # a nudge leaves most of the counts as they were
 
@@ -119,7 +124,7 @@ class Predictor:
 
         Calls with `nudges` follow one without, whose columns they keep.
         """
-        spec, rows, positions = self.spec, self.rows, range(len(self.spec.count_names))
+        rows, positions = self.rows, range(len(self.spec.count_names))
         if not len(rows) and self.is_by_count:
             return np.empty((0, len(positions)))
         require_rows(rows)
@@ -132,11 +137,7 @@ class Predictor:
             if self.which in PARTS:
                 return np.column_stack([PARTS[self.which](law).value for law in laws])
             self._find_shrinkage(params)
-
-        def answer(shrinkage: Floats, some: Rows, moves: Nudges) -> Floats:
-            law = law_of_rows(spec, params, some, moves, shrinkage, memory=self._memory)
-            return self.question.answer(law).T
-
+        answer = partial(self._answer, params)
         if not (self.has_jets or self.which == "correlation"):
             return answer(self._shrinkage, rows, nudges).T
         values = self._interpolated(self._across, answer, params, nudges).T
@@ -148,10 +149,8 @@ class Predictor:
 
         Only the Hessian's rows and columns in `bent` need be filled in.
         """
-        spec, rows = self.spec, self.rows
-        require_rows(rows)
-        self._checked_margins(params)
-        self._find_shrinkage(params)
+        spec = self.spec
+        self._prepare(params)
 
         def answer(shrinkage: Floats, some: Rows, moves: Nudges) -> Floats:
             law = law_of_rows(spec, params, some, moves, shrinkage, derivatives=True)
@@ -166,12 +165,46 @@ class Predictor:
         jet.value.clip(0, 1 if self.which == "event" else None, out=jet.value)
         return jet
 
+    @np.errstate(all="ignore")
+    def jet_by_differences(self, params: Floats, steps: StepsInRows, bent: Collection[int]) -> Jet:
+        """Return `jet` for a prediction without exact derivatives, from steps in its places."""
+        self._prepare(params)
+        places, key = self.places, frozenset(bent)
+
+        def answer(shrinkage: Floats, some: Rows, moves: Nudges) -> Floats:
+            def nudged(further: Nudges) -> Floats:
+                both = {places[k]: moves.get(places[k], 0) + step for k, step in further.items()}
+                return self._answer(params, shrinkage, some, {**moves, **both})[0]
+
+            by_position = {places.index(place): step for place, step in steps(some, moves).items()}
+            return jet_by_differences(nudged, by_position, len(places), bent).data
+
+        if self.which != "correlation":
+            return Jet(answer(self._shrinkage, self.rows, NO_NUDGES), len(places))
+        # The differences are taken at the nodes of a grid, so that the rows are passed only once.
+        if key not in self._differences_across:
+            in_rows = steps(self.rows, NO_NUDGES)
+            longest = np.array([np.max(in_rows.get(place, 1.0)) for place in places])
+            self._differences_across[key] = JetsAcrossRows(self.spec, places, longest)
+        across = self._differences_across[key]
+        across.bent = bent
+        return Jet(self._interpolated(across, answer, params, NO_NUDGES), len(places))
+
     def by_column(self) -> list[Self]:
         """Split a prediction that `has_jets` into those of one number a row."""
         if len(self.question.columns) == 1:
             return [self]
         ask = partial(type(self), self.spec, self.rows, self.which, given=self._given)
         return [ask(only=[position]) for position in self.question.unknown]
+
+    def _prepare(self, params: Floats) -> None:
+        require_rows(self.rows)
+        self._checked_margins(params)
+        self._find_shrinkage(params)
+
+    def _answer(self, params: Floats, shrinkage: Floats, rows: Rows, nudges: Nudges) -> Floats:
+        law = law_of_rows(self.spec, params, rows, nudges, shrinkage, memory=self._memory)
+        return self.question.answer(law).T
 
     def _checked_margins(self, params: Floats) -> tuple[list[Distribution], Floats]:
         """Return each count's law, and the means as (rows, counts), which must be finite."""

@@ -5,7 +5,6 @@ all rows and all of its coefficients, and the work does not grow with the number
 """
 
 from collections.abc import Collection, Iterator
-from itertools import combinations
 
 import numpy as np
 
@@ -13,12 +12,14 @@ from sgdyn._base.parallel import Progress
 from sgdyn._base.types import Floats
 from sgdyn.counts.joint.law import COPULA
 from sgdyn.counts.numerics.jets import Jet
-from sgdyn.sarmanov.predict.laws import all_predictors, count_law
-from sgdyn.sarmanov.predict.predictor import Predictor
+from sgdyn.sarmanov.data.count_rows import Rows
+from sgdyn.sarmanov.predict.laws import NO_NUDGES, Nudges, all_predictors, count_law
+from sgdyn.sarmanov.predict.predictor import Predictor, StepsInRows
 
 # Steps, as shares of the distance over which a prediction bends. The first leaves seven digits of a
 # slope, and four of a curvature. The second stands above the errors of lattices and grouped tables.
 _FINE_STEP, _COARSE_STEP = 3e-4, 2e-2
+_GROUPED_VARIANCE = 1e4  # a count with about this variance, or more, has a grouped table
 
 
 def row_slopes(
@@ -28,7 +29,7 @@ def row_slopes(
 
     `errors` are the parameters' standard errors.
     """
-    steps = _steps(predictor, params, errors)
+    steps = _steps(predictor, params, errors)(predictor.rows, NO_NUDGES)
     with Progress(len(steps), "Derivatives", None) as progress:
         for place, step in steps.items():
             above, below = (predictor(params, {place: sign * step}) for sign in (1, -1))
@@ -40,48 +41,21 @@ def row_jet(predictor: Predictor, params: Floats, errors: Floats, bent: Collecti
     """Return a prediction of one number a row as a jet in its `places`, as `Predictor.jet` does."""
     if predictor.has_jets:
         return predictor.jet(params, bent)
-    here, places = predictor(params)[:, 0], predictor.places
-    jet, bends = Jet.constant(here, len(places)), {}
-    steps = {places.index(place): step for place, step in _steps(predictor, params, errors).items()}
-
-    def slope_and_bend(*moved: int) -> tuple[Floats, Floats]:
-        above, below = (
-            predictor(params, {places[k]: sign * steps[k] for k in moved})[:, 0] for sign in (1, -1)
-        )
-        return (above - below) / 2, above + below - 2 * here
-
-    pairs = [(j, k) for j, k in combinations(steps, 2) if j in bent or k in bent]
-    with Progress(len(steps) + len(pairs), "Derivatives", None) as progress:
-        for place, step in steps.items():
-            slope, bends[place] = slope_and_bend(place)
-            jet.gradient[place], jet.hessian[place, place] = slope / step, bends[place] / step**2
-            progress.advance()
-        for j, k in pairs:
-            across = (slope_and_bend(j, k)[1] - bends[j] - bends[k]) / (2 * steps[j] * steps[k])
-            jet.hessian[j, k] = jet.hessian[k, j] = across
-            progress.advance()
-    return jet
+    return predictor.jet_by_differences(params, _steps(predictor, params, errors), bent)
 
 
-def _steps(predictor: Predictor, params: Floats, errors: Floats) -> dict[int, Floats]:
-    """Return a step in each predictor that can move the prediction, for all rows or for each."""
+def _steps(predictor: Predictor, params: Floats, errors: Floats) -> StepsInRows:
+    """Choose a step in each predictor that can move the prediction, for all rows or for each."""
     spec, rows, every = predictor.spec, predictor.rows, all_predictors(predictor.spec)
     share = _COARSE_STEP if predictor.is_rough else _FINE_STEP
     steps: dict[int, Floats] = {}
     for place in predictor.places:
-        named, (role, owner, _) = every[place], spec.parameters.blocks[place]
+        named, role = every[place], spec.parameters.blocks[place].role
         lone, values = named.design is None, params[named.params]
         if lone and not errors[named.params].any():
             continue
         reach: Floats = np.ones(1)
-        if role == "mean":
-            law = count_law(spec, params, rows, owner)
-            # A large count's probabilities move when its mean moves by a standard deviation.
-            spread = np.sqrt(np.abs(law.variance().value)) / (law.mean().value + 1e-300)
-            reach = np.where(spread > 0, np.minimum(spread + _FINE_STEP, 1), 1)
-            if spec.equations[owner].scaled:
-                reach /= min(params[spec.parameters.first("dispersion", owner)], 1)
-        elif role == "dispersion" and lone:
+        if role == "dispersion" and lone:
             reach = values
         elif role == "dependence" and spec.kernel != COPULA:
             sizes = np.abs(values) + errors[named.params]
@@ -90,4 +64,31 @@ def _steps(predictor: Predictor, params: Floats, errors: Floats) -> dict[int, Fl
             reach = 1 - np.abs(values)
         if reach.all():
             steps[place] = share * reach
-    return steps
+
+    def in_rows(some: Rows, nudges: Nudges) -> Nudges:
+        return steps | {
+            place: share * _mean_reach(predictor, params, some, owner, nudges)
+            for place, (role, owner, _) in enumerate(spec.parameters.blocks)
+            if role == "mean" and place in steps
+        }
+
+    return in_rows
+
+
+def _mean_reach(
+    predictor: Predictor, params: Floats, rows: Rows, count: int, nudges: Nudges
+) -> Floats:
+    """Return the distance in a count's log mean over which predictions bend, in each row."""
+    spec = predictor.spec
+    law = count_law(spec, params, rows, count, nudges=nudges)
+    variance = np.abs(law.variance().value)
+    # A large count's probabilities move when its mean moves by a standard deviation.
+    spread = np.sqrt(variance) / (law.mean().value + 1e-300)
+    if predictor.which == "correlation":
+        # Its correlations do not, and a short step would magnify the errors of grouped tables.
+        spread = spread + variance / _GROUPED_VARIANCE
+    # The lesser of that and 1, without a kink that would spoil a grid of differences
+    reach: Floats = np.where(spread > 0, ((spread + _FINE_STEP) ** -4 + 1) ** -0.25, 1)
+    if spec.equations[count].scaled:
+        reach /= min(params[spec.parameters.first("dispersion", count)], 1)
+    return reach
