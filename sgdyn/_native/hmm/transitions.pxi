@@ -156,11 +156,24 @@ cdef class Tables(Transitions):
         cdef Py_ssize_t n = self.k_groups
         return n if self.shared else n + self.matrix_of_cell[cell] * n * n
 
+    cdef inline bint has_one_matrix(self, Py_ssize_t tile) noexcept nogil:
+        """Tell whether a tile's cells are all of one period, as most are where firms are many."""
+        cdef const int32_t* matrix = &self.matrix_of_cell[tile * LANES]
+        cdef int32_t differences = 0
+        cdef Py_ssize_t lane
+        for lane in range(LANES):
+            differences |= matrix[lane] ^ matrix[0]
+        return differences == 0
+
     cdef const double* matrices(self, Py_ssize_t tile, double* scratch) noexcept nogil:
         if self.shared:
             return self.shared_tile
         cdef Py_ssize_t i, lane
-        cdef const double* matrix
+        cdef const double* matrix = self.values + self.matrix_start(tile * LANES)
+        if self.has_one_matrix(tile):
+            for i in range(self.k_groups * self.k_groups):
+                fill(scratch + i * LANES, LANES, matrix[i])
+            return scratch
         for lane in range(LANES):
             matrix = self.values + self.matrix_start(tile * LANES + lane)
             for i in range(self.k_groups * self.k_groups):
@@ -171,7 +184,14 @@ cdef class Tables(Transitions):
         self, Py_ssize_t tile, const double* moves, double* totals, double* scratch
     ) noexcept nogil:
         cdef Py_ssize_t i, lane, n_moves = self.k_groups * self.k_groups
-        cdef double* counts
+        cdef double* counts = totals + self.matrix_start(tile * LANES)
+        cdef double partial[FOLD]
+        if self.has_one_matrix(tile):
+            fill(partial, FOLD, 0)
+            for i in range(n_moves):
+                add_lanes(moves + i * LANES, partial)
+                flush(partial, counts + i, 1)
+            return
         for lane in range(LANES):
             counts = totals + self.matrix_start(tile * LANES + lane)
             for i in range(n_moves):

@@ -48,6 +48,23 @@ def test_recursions_match_enumerated_paths(options, k, p):
     assert_allclose((result.icl - result.bic) / 2, entropy, rtol=1e-9)
 
 
+def test_em_counts_each_periods_moves_whether_or_not_firms_are_in_step():
+    rng = np.random.default_rng(4)
+    truth = Truth.random(rng, 3, 2, periods=5, dynamics="by_period")
+    panel = truth.simulate(rng, 32, 5)[0]
+    # One block has whole firms, and the other firms that enter late or leave early.
+    panel[16::2, 0] = panel[17::2, -1] = np.nan
+    counts = np.zeros_like(truth.matrices)
+    for _, first, rows in chains(panel):
+        paths, joint = truth.paths(rows, first)
+        for t in range(len(rows) - 1):
+            np.add.at(counts[first + t], (paths[:, t], paths[:, t + 1]), softmax(joint))
+    model = StrategicGroupHMM(panel, 3, dynamics="by_period")
+    stepped = model.fit(truth.params(model), method="em", maxiter=1, tol=0)
+    expected = counts / counts.sum(axis=2, keepdims=True)
+    assert_allclose(stepped.transition, expected.reshape(-1, 3), rtol=1e-10)
+
+
 def peer(truth, **options):
     hmm = GaussianHMM(len(truth.means), "full", init_params="", covars_prior=0, **options)
     hmm.startprob_, hmm.transmat_ = truth.initial, truth.matrices[0]
