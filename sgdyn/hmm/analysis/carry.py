@@ -96,7 +96,7 @@ def chances_ahead(
     likelihood: PanelLikelihood, values: Floats, filtered: Floats, origins: Integers, count: int
 ) -> Iterator[Floats]:
     """Yield the groups' probabilities 1 to `count` periods after some steps."""
-    panel, rule, current = likelihood.panel, likelihood.rule, filtered[origins]
+    panel, rule, current = likelihood.panel, likelihood.rule, filtered.take(origins, axis=0)
     # Most rules have one matrix for all firms.
     apart = origins if rule.n_slopes or rule.n_matrices > 1 else origins[:1]
     remaining = rule.remaining_at(values, panel.covariates[origins]) if rule.exit else None

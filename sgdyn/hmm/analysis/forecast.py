@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import iadd
 
 import numpy as np
 import pandas as pd
 
-from sgdyn._base.parallel import thread_map
+from sgdyn._base.parallel import single_threaded_blas, thread_map
 from sgdyn._base.types import Floats, Integers
 from sgdyn.hmm.analysis.carry import Carry, chances_ahead, history
 from sgdyn.hmm.analysis.newdata import refuse_too_many_cells
@@ -41,9 +42,8 @@ class Forecast:
         refuse_too_many_cells(len(firms) * steps * likelihood.k_groups * panel.n_variables)
         self.origins = panel.last_steps[firms]
         self.periods = panel.period_of_step[self.origins, None] + np.arange(1, steps + 1)
-        self.chances: Floats = np.zeros((len(firms), steps, likelihood.k_groups))
-        for chances in likelihood.at_each(draws, self._chances_at):
-            self.chances += chances
+        total = reduce(iadd, likelihood.at_each(draws, self._chances_at))
+        self.chances: Floats = np.ascontiguousarray(total.swapaxes(0, 1))
         self.chances /= len(draws)
         if likelihood.rule.exit:
             # The variables are forecast for a firm that is still there.
@@ -51,16 +51,16 @@ class Forecast:
             self.chances /= self.surviving
 
     def _chances_at(self, values: Floats, membership: Membership) -> Floats:
-        """Return the chances of being in the panel still, and in each group."""
+        """Return the (period ahead, firm, group) chances of being in the panel, in that group."""
         likelihood, filtered = self.likelihood, membership.filtered
         ahead = chances_ahead(likelihood, values, filtered, self.origins, self.periods.shape[1])
-        chances = np.stack([filtered[self.origins], *ahead], axis=1)
         if not likelihood.rule.exit:
-            return chances[:, 1:]
+            return np.stack(list(ahead))
+        chances = np.stack([filtered[self.origins], *ahead])
         remaining = likelihood.rule.remaining_at(values, likelihood.panel.covariates[self.origins])
-        surviving = np.einsum("ntk,nk->nt", chances[:, :-1], remaining).cumprod(axis=1)
+        surviving = np.einsum("tnk,nk->tn", chances[:-1], remaining).cumprod(axis=0)
         # The floor keeps the groups' chances defined, however far ahead.
-        return chances[:, 1:] * np.maximum(surviving, 1e-250)[..., None]
+        return chances[1:] * np.maximum(surviving, 1e-250)[..., None]
 
     def _shifts(self) -> Floats | float:
         emission, panel = self.likelihood.emission, self.likelihood.panel
@@ -87,7 +87,7 @@ class Forecast:
         """Share the positions of the firms among threads."""
         batches = np.cumsum(self.likelihood.panel.lengths[self.firms]) // _STEPS_PER_BATCH
         parts = np.split(np.arange(len(batches)), np.flatnonzero(np.diff(batches)) + 1)
-        with thread_map(self.likelihood.n_jobs, len(parts)) as mapper:
+        with single_threaded_blas(), thread_map(self.likelihood.n_jobs, len(parts)) as mapper:
             list(mapper(work, parts))
 
     def _carried(

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import chdtrc, ndtri
 
-from sgdyn._base.parallel import thread_map
+from sgdyn._base.parallel import single_threaded_blas, thread_map
 from sgdyn._base.types import Floats, Integers
 from sgdyn.hmm.components.likelihood import PanelLikelihood
 from sgdyn.hmm.data.tiles import TiledPanel
@@ -31,7 +31,7 @@ def quantile_residuals(likelihood: PanelLikelihood, values: Floats) -> Floats:
         residuals[steps] = side * ndtri(tail.clip(1e-300, 1 - 1e-16))
 
     chunks = likelihood.chunks()
-    with thread_map(likelihood.n_jobs, len(chunks)) as mapper:
+    with single_threaded_blas(), thread_map(likelihood.n_jobs, len(chunks)) as mapper:
         list(mapper(fill, chunks))
     return residuals
 
@@ -55,14 +55,18 @@ def first_autocorrelation(likelihood: PanelLikelihood, values: Floats) -> Floats
     return np.array(autocorrelation(likelihood.panel, quantile_residuals(likelihood, values), 1))
 
 
-def _normality_pvalues(panel: TiledPanel, frame: pd.DataFrame, clustered: bool) -> Floats:
+def _normality_pvalues(
+    panel: TiledPanel, frame: pd.DataFrame, moments: pd.DataFrame, clustered: bool
+) -> Floats:
     """Return Jarque and Bera's p-values, with each moment's variance widened by clustering."""
-    parts = np.array([frame.skew() ** 2 / 6, frame.kurt() ** 2 / 24]) * frame.count().to_numpy()
+    parts = np.array([moments["skew"] ** 2 / 6, moments["excess_kurtosis"] ** 2 / 24])
+    parts *= frame.count().to_numpy()
     if clustered:
-        scores, starts = (frame - frame.mean()) / frame.std(), find_clusters(panel).starts
+        scores = (frame - moments["mean"]) / moments["std"]
+        squares, starts = scores * scores, find_clusters(panel).starts
         # A row's part in the skewness and in the kurtosis, net of the fitted mean and variance
-        moments = scores**3 - 3 * scores, scores**4 - 6 * scores**2
-        for part, terms in zip(parts, moments, strict=True):
+        by_row = scores * (squares - 3), squares * (squares - 6)
+        for part, terms in zip(parts, by_row, strict=True):
             centred = (terms - terms.mean()).fillna(0).to_numpy()
             sums = np.add.reduceat(centred, starts)
             part /= np.maximum((sums**2).sum(axis=0) / (centred**2 + 1e-300).sum(axis=0), 1)
@@ -75,14 +79,16 @@ def diagnose(
     """Return each variable's moments, Jarque and Bera's test, and its first autocorrelation."""
     frame = pd.DataFrame(residuals, columns=variables, copy=False)
     correlation, pairs = autocorrelation(panel, residuals, 1)
-    return pd.DataFrame(
+    moments = pd.DataFrame(
         {
             "mean": frame.mean(),
             "std": frame.std(),
             "skew": frame.skew(),
             "excess_kurtosis": frame.kurt(),
-            "normality_pvalue": _normality_pvalues(panel, frame, clustered),
-            "autocorrelation": correlation,
-            "autocorrelation_pvalue": chdtrc(1, pairs * correlation**2),
         }
+    )
+    return moments.assign(
+        normality_pvalue=_normality_pvalues(panel, frame, moments, clustered),
+        autocorrelation=correlation,
+        autocorrelation_pvalue=chdtrc(1, pairs * correlation**2),
     )

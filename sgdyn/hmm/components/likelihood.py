@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 from scipy.special import entr
 
-from sgdyn._base.parallel import thread_map
+from sgdyn._base.parallel import single_threaded_blas, thread_map
 from sgdyn._base.types import Floats, Integers
 from sgdyn._native import hmm_kernels
 from sgdyn.hmm.components.emission import Emission
@@ -169,7 +169,7 @@ class PanelLikelihood:
             return use(values, membership)
 
         n_threads = _MOST_DRAWS_AT_ONCE if self.pass_cost > _WORTH_A_THREAD else 1
-        with thread_map(self.n_jobs, n_threads) as mapper:
+        with single_threaded_blas(), thread_map(self.n_jobs, n_threads) as mapper:
             for first in range(0, len(draws), _MOST_DRAWS_AT_ONCE):
                 yield from mapper(at, draws[first : first + _MOST_DRAWS_AT_ONCE])
 
