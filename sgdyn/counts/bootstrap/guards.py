@@ -57,12 +57,18 @@ class Guards:
         ]
         return np.unique(np.hstack([lowest[:_CANDIDATES] for lowest in kept])).astype(np.intp)
 
-    def watch(self, points: Floats, ahead: Floats) -> Integers:
-        """Return, for each point, the constraints that look tightest there and where it heads."""
+    def watch(self, points: Floats, ahead: Floats, kept: Integers | None = None) -> Integers:
+        """Return, for each point, the constraints that look tightest there and where it heads.
+
+        They include any that are `kept`, which has a line a point and -1 in unused places.
+        """
         if self.size == len(self._candidates):
             return np.broadcast_to(self._candidates, (len(points), self.size))
         each, half = np.arange(len(points))[:, None], self.size // 2
         values = self._values + (points - self._x) @ self._jacobian.T
+        if kept is not None:
+            owners, places = np.nonzero(kept >= 0)
+            values[owners, np.searchsorted(self._candidates, kept[owners, places])] = -np.inf
         here = np.argpartition(values, half, axis=1)[:, :half]
         values += (ahead - points) @ self._jacobian.T
         values[each, here] = np.inf

@@ -36,6 +36,7 @@ _TOLERATED_LOSS = 0.25  # of log-likelihood, since a step along a curved bound m
 _LARGEST_VIOLATION = 0.5  # the bracket is 1 at independence, so more is far outside
 _VIOLATION_TOLERANCE = 1e-6  # so small a violation is removed at the end, at no visible loss
 _MOST_STEPS, _MOST_HALVINGS = 16, 12  # a resample that needs more would hold up the others
+_BOLD_STEPS = 5  # most resamples need no more; the rest may be going round in a circle
 _MOST_ITERATIONS = 100  # of `Newton`, which starts near the optimum
 _MOST_KEPT_CELLS = 2**23  # 64 MB, for the rows' Hessians at the estimate
 # A resample that leaves a category without events has no finite refit, and each step lowers that
@@ -76,6 +77,10 @@ class _Points:
             getattr(self, field.name)[places] = getattr(other, field.name)
 
     @property
+    def violation(self) -> Floats:
+        return np.maximum(-self.values.min(axis=1), 0)
+
+    @property
     def is_finite(self) -> Flags:
         total = self.loglike + self.lagrangian.sum(axis=(1, 2)) + self.values.sum(axis=1)
         return np.isfinite(total)
@@ -114,7 +119,7 @@ class Refitter:
         gradient, settled = np.zeros_like(x), np.zeros(len(stack), bool)
         last = _MOST_STEPS if None in stops else max(filter(None, stops))
         live, reports = np.arange(len(stack)), {}
-        points = self._examine(moving, x, None, progress)
+        points = self._examine(moving, x, None, False, progress)
         for step in range(1, last + 1):
             if len(live):
                 moves, residuals = self._solve(points)
@@ -124,7 +129,7 @@ class Refitter:
                 onward = residuals >= (_CONVERGED if step < last else _SHORT)
                 live, points, moving = live[onward], points.take(onward), moving.select(onward)
             if len(live):
-                moved = self._search(moving, points, moves[onward], progress)
+                moved = self._search(moving, points, moves[onward], step > _BOLD_STEPS, progress)
                 long = (residuals[onward] >= _SHORT) | ~moved
                 x[live[long]], gradient[live[long]] = points.x[long], points.gradient[long]
                 moved &= ~separated[live] | (step < _SEPARATED_STEPS)
@@ -140,12 +145,15 @@ class Refitter:
         return [reports[stop or 0] for stop in stops]
 
     def _examine(
-        self, stack: Stack, x: Floats, before: _Points | None, progress: Progress
+        self, stack: Stack, x: Floats, before: _Points | None, wary: bool, progress: Progress
     ) -> _Points:
         """Build the quadratic models, with the multipliers of the step that led here."""
         known = self._first_terms if before is None and not stack.simulated else None
         loglike, gradient, hessian = stack.evaluate(self._likelihood, x, known, progress)
-        watched = self._guards.watch(x, x + self._last_steps(stack, gradient))
+        binding = None
+        if wary and before:
+            binding = np.where(before.multipliers[:, : self._guards.size] > 0, before.watched, -1)
+        watched = self._guards.watch(x, x + self._last_steps(stack, gradient), binding)
         multipliers = np.zeros((len(x), watched.shape[1] + len(self._limit_levels)))
         validity = slice(watched.shape[1])
         if before is not None:
@@ -211,8 +219,14 @@ class Refitter:
         )
         return moves, multipliers, lengths + (multipliers * np.abs(points.values)).sum(axis=1)
 
-    def _search(self, stack: Stack, points: _Points, moves: Floats, progress: Progress) -> Flags:
-        """Move the points, halving each step that overshoots. Tell which of them moved."""
+    def _search(
+        self, stack: Stack, points: _Points, moves: Floats, wary: bool, progress: Progress
+    ) -> Flags:
+        """Move the points, halving each step that overshoots. Tell which of them moved.
+
+        A `wary` step keeps in view the constraints that bound, and must raise the log-likelihood
+        less a penalty on the worst violation, as one of `Newton` must.
+        """
         # Mending a violation has its price in log-likelihood.
         price = 2 * (points.multipliers * np.maximum(-points.values, 0)).sum(axis=1)
         least = points.loglike - price - _TOLERATED_LOSS
@@ -220,7 +234,7 @@ class Refitter:
         for halvings in range(_MOST_HALVINGS):
             before = points.take(waiting)
             x = np.clip(before.x + moves[waiting] / 2**halvings, *self._limits)
-            trial = self._examine(stack.select(waiting), x, before, progress)
+            trial = self._examine(stack.select(waiting), x, before, wary, progress)
             good = trial.is_finite & (trial.loglike > least[waiting])
             good &= trial.values.min(axis=1) > -_LARGEST_VIOLATION
             if self._likelihood.is_stacked:
@@ -230,6 +244,10 @@ class Refitter:
                 bend = (before.hessian[:, pairs, pairs] @ move[..., None])[..., 0]
                 gain = np.vecdot(trial.gradient[:, pairs] - bend / 2, move)
                 good &= gain > -price[waiting] - _TOLERATED_LOSS
+            elif wary:
+                penalty = 1.5 * before.multipliers[:, : before.watched.shape[1]].sum(axis=1)
+                mended = before.violation - trial.violation
+                good &= trial.loglike - before.loglike + penalty * mended > 0
             places = np.flatnonzero(waiting)[good]
             points.put(places, trial.take(good))
             waiting[places] = False

@@ -15,6 +15,7 @@ from sgdyn import SarmanovCount
 from sgdyn._base.parallel import Progress
 from sgdyn._base.uncertainty import INTERVALS, Uncertainty
 from sgdyn.counts.bootstrap.guards import Guards
+from sgdyn.counts.bootstrap.refits import Refitter
 from sgdyn.counts.bootstrap.stack import Reweighting, Simulation
 from sgdyn.counts.fit.dependence import measure_dependence
 from sgdyn.sarmanov.inference.count_resampler import METHODS, CountResampler
@@ -425,3 +426,17 @@ def test_a_term_with_more_coefficients_than_resamples_is_left_blank():
     data = MARKETS.assign(g=np.arange(len(MARKETS)) % 15)
     boot = SarmanovCount.from_formula("incumbent ~ year92 + C(g)", data).fit().bootstrap(9)
     assert boot.wald_test_terms().table["pvalue"].isna().tolist() == [False, False, True]
+
+
+def test_refits_that_would_circle_a_curved_bound_settle_together(monkeypatch):
+    rng = np.random.default_rng(0)
+    exog = np.column_stack([np.ones(60), rng.normal(size=60)])
+    frailty = rng.gamma(0.6, size=(60, 1)) + rng.gamma(0.4, size=(60, 2))
+    counts = rng.poisson(8 * np.exp(0.3 * exog[:, 1:]) * frailty)
+    result = SarmanovCount(counts, exog, family="gamma_count", kernel="waiting_time").fit()
+    finish, alone = Refitter._finish, []
+    monkeypatch.setattr(Refitter, "_finish", lambda *given: alone.append(0) or finish(*given))
+    wary, n_wary = paths(result, 8, [None])[1][0].x, len(alone)
+    monkeypatch.setattr("sgdyn.counts.bootstrap.refits._BOLD_STEPS", 99)
+    assert_allclose(wary, paths(result, 8, [None])[1][0].x, atol=1e-5)
+    assert n_wary < len(alone) - n_wary
