@@ -76,7 +76,9 @@ def _clustered_scores(
         slopes = [terms[1], -np.einsum("kkn->kn", terms[2])] if by_leverage else []
         return chunk.expand(terms[1]).T.copy(), np.array(slopes), jacobian
 
-    gradients, derivatives, jacobians = zip(*likelihood.map_chunks(on_chunk), strict=True)
+    gradients, derivatives, jacobians = zip(
+        *likelihood.map_chunks(on_chunk, short=True), strict=True
+    )
     by_row = np.vstack(gradients).T  # each row's scores lie together, as the clusters' sums need
     del gradients  # these and the derivatives are each larger than the data
     by_row -= (by_row @ weights / weights.sum())[:, None]

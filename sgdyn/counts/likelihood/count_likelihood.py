@@ -149,15 +149,19 @@ class CountLikelihood:
         sample = replace(self.sample, dependence=None)
         return CountLikelihood(sample, self.equations, n_jobs=self.n_jobs, restrictions=tied)
 
-    def map_chunks(self, function: Callable[[Self], Outcome]) -> list[Outcome]:
-        """Apply a function to the model on each chunk of rows, in threads and in order."""
+    def map_chunks(self, function: Callable[[Self], Outcome], short: bool = False) -> list[Outcome]:
+        """Apply a function to the model on each chunk of rows, in threads and in order.
+
+        `short` chunks leave more memory for outcomes that are as long as the rows.
+        """
+        size = min(self._chunk_rows, _LEAST_CHUNK_ROWS) if short else self._chunk_rows
 
         def run(start: int) -> Outcome:
-            rows = self.sample.take(slice(start, start + self._chunk_rows))
+            rows = self.sample.take(slice(start, start + size))
             with np.errstate(all="ignore"):
                 return function(replace(self, sample=rows, n_jobs=jobs_each))
 
-        starts = range(0, len(self.sample), self._chunk_rows)
+        starts = range(0, len(self.sample), size)
         if len(starts) == 1:
             with single_threaded_blas(), np.errstate(all="ignore"):
                 return [function(self)]
