@@ -11,6 +11,7 @@ from scipy.special import expit, logit, stdtrit
 from sgdyn._base.checks import align, require_alpha, to_floats
 from sgdyn._base.types import Floats
 from sgdyn._base.uncertainty import Uncertainty
+from sgdyn.counts.numerics.batches import in_batches
 from sgdyn.sarmanov.data.count_rows import Rows
 from sgdyn.sarmanov.data.count_spec import NamedPredictor
 from sgdyn.sarmanov.predict.effect_errors import effect_variance, net_design
@@ -125,7 +126,9 @@ def predict_with_errors(
     found = []
     for slopes in by_column:
         given = [net_design(spec, rows, block) for block, _ in slopes], slopes, moves
-        spread, shift = _row_by_row(*given) if shares is None else _averaged(*given, shares)
+        spread, shift = (
+            _row_by_row(*given, spec.n_jobs) if shares is None else _averaged(*given, shares)
+        )
         if spec.layout.absorbed:
             each = [None] if shares is None else shares
             added = [sum(effect_variance(spec, rows, *part, w) for part in slopes) for w in each]
@@ -209,13 +212,12 @@ def _averaged(
 
 
 def _row_by_row(
-    designs: list[Floats], slopes: PredictorSlopes, moves: Floats
+    designs: list[Floats], slopes: PredictorSlopes, moves: Floats, n_jobs: int
 ) -> tuple[Floats, Floats]:
     """Return each prediction's error, and its shift along the last of `moves`."""
-    errors, shifts = np.empty((2, *slopes[0][1].shape))
-    size = _CELLS_PER_BATCH // (len(slopes) * max(len(moves), errors.shape[1])) + 1
-    for start in range(0, len(errors), size):
-        part = slice(start, start + size)
+    n_rows, n_columns = slopes[0][1].shape
+
+    def on_rows(part: slice) -> Floats:
         # Shape (rows, predictors, moves), and (rows, predictors, columns)
         moved = np.stack(
             [
@@ -225,11 +227,14 @@ def _row_by_row(
             1,
         )
         gradient = np.stack([values[part] for _, values in slopes], axis=1)
-        shifts[part] = np.einsum("np,npc->nc", moved[..., -1], gradient)
-        if errors.shape[1] == 1:
+        if n_columns == 1:
             along = np.einsum("npm,np->nm", moved[..., :-1], gradient[..., 0])
-            errors[part, 0] = np.linalg.norm(along, axis=1)
+            errors = np.linalg.norm(along, axis=1, keepdims=True)
         else:
             covariance = moved[..., :-1] @ moved[..., :-1].swapaxes(1, 2)
-            errors[part] = np.sqrt(np.abs((gradient * (covariance @ gradient)).sum(axis=1)))
-    return errors, shifts
+            errors = np.sqrt(np.abs((gradient * (covariance @ gradient)).sum(axis=1)))
+        return np.array([errors.T, np.einsum("np,npc->cn", moved[..., -1], gradient)])
+
+    size = _CELLS_PER_BATCH // (len(slopes) * max(len(moves), n_columns)) + 1
+    errors, shifts = in_batches(on_rows, n_rows, size, n_jobs)
+    return errors.T, shifts.T

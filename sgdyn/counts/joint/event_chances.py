@@ -213,11 +213,6 @@ def _cut(
     return points[boxes], low, high
 
 
-def integrates(law: JointLaw, n_counts: int) -> bool:
-    """Tell whether a probability of that many counts takes a slow and rough lattice rule."""
-    return isinstance(law, CopulaLaw) and n_counts > 2
-
-
 def event_chances(law: JointLaw, event: Event, known: Known, progress: Progress) -> Floats:
     """Return each row's chance of an event, given the known counts, which must be possible."""
 
@@ -313,7 +308,7 @@ def _by_batches(
     boxes = np.prod(sorted(lengths.values())[: len(lengths) - bool(linked - {summed, *known})])
     n_counts = len({*counts_in(event), *known, summed} - {None})
     limit, batch = MOST_BOXES, _BOXES_PER_BATCH
-    if integrates(law, n_counts):
+    if law.integrates(n_counts):
         limit, batch = MOST_INTEGRALS, _BOXES_PER_BATCH // 8
 
     def attempt(rows: Integers, least_chances: Floats) -> _Boxes:

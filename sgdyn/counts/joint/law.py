@@ -52,6 +52,10 @@ class JointLaw:
         of_margins = sum(margin.distribution.width for margin in self.margins)
         return of_margins + len(self.omega) if of_margins else 0
 
+    def integrates(self, n_counts: int) -> bool:
+        """Tell whether a probability of that many counts takes a slow and rough lattice rule."""
+        return False
+
     def without_derivatives(self) -> Self:
         """Return the same law, for values alone."""
         if not self.width:
@@ -77,6 +81,14 @@ class JointLaw:
     def logpmf(self, counts: Any) -> Floats:
         """Return the log probability of counts of shape (counts, rows)."""
         counts = np.broadcast_to(np.asarray(counts, float), (len(self.margins), len(self)))
+        # The lattice rule shares out its own rows, and shows their progress.
+        if len(self) > _BATCH_ROWS and not self.integrates(len(self.margins)):
+            return in_batches(
+                lambda rows: replace(self.take(rows), n_jobs=1).logpmf(counts[:, rows]),
+                len(self),
+                _BATCH_ROWS,
+                self.n_jobs,
+            )
         masses = [margin.logpmf(y) for margin, y in zip(self.margins, counts, strict=True)]
         apart = np.sum(masses, axis=0)
         possible = np.flatnonzero(np.isfinite(apart))
@@ -173,6 +185,9 @@ class JointLaw:
 @dataclass(frozen=True)
 class CopulaLaw(JointLaw):
     """Counts joined by a Gaussian copula, whose latent correlations are `omega`."""
+
+    def integrates(self, n_counts: int) -> bool:
+        return n_counts > 2
 
     def sample(self, rng: np.random.Generator) -> Floats:
         roots = np.linalg.cholesky(pair_matrix(self._columns, len(self.margins)).T)

@@ -13,13 +13,7 @@ import pandas as pd
 from sgdyn._base.checks import require_choice, show
 from sgdyn._base.parallel import Progress
 from sgdyn._base.types import Flags, Floats, Integers
-from sgdyn.counts.joint.event_chances import (
-    MOST_INTEGRALS,
-    event_chances,
-    event_jet,
-    integrates,
-    moments_given,
-)
+from sgdyn.counts.joint.event_chances import MOST_INTEGRALS, event_chances, event_jet, moments_given
 from sgdyn.counts.joint.events import Event, Joined, counts_in
 from sgdyn.counts.joint.law import JointLaw
 from sgdyn.counts.numerics.batches import in_batches
@@ -28,7 +22,7 @@ from sgdyn.counts.numerics.jets import Jet, quotient
 GRIDS = ("prob", "joint", "total")
 MOST_CELLS = 50_000_000  # 400 MB of probabilities
 # A batch of cells, or of rows with a table each, stays in the cache and moves the progress bar.
-_CELLS_PER_BATCH, _ROWS_PER_BATCH = 2**15, 256
+_CELLS_PER_BATCH, _ROWS_PER_BATCH = 2**14, 256
 _LEFT_OFF_GRID = 1e-9  # of a count's mass in any row, which no printed digit shows
 
 
@@ -230,7 +224,7 @@ class Question:
     def _chances(self, law: JointLaw, positions: Sequence[int], cells: Integers) -> Floats:
         """Return each row's probability of each of some cells, which hold one value a position."""
         size = len(law) * len(cells)
-        slow = integrates(law, len({*positions, *self._given}))
+        slow = law.integrates(len({*positions, *self._given}))
         _refuse_size(size, MOST_INTEGRALS if slow else MOST_CELLS)
 
         def on_batch(part: slice) -> Floats:

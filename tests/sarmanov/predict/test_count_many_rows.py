@@ -1,4 +1,4 @@
-"""Predictions and effects from a grid, against the same summed row by row."""
+"""Predictions and effects in many rows, from a grid or in batches, against plainer ways."""
 
 import numpy as np
 import pandas as pd
@@ -66,3 +66,9 @@ def test_grouped_tables_do_not_blur_the_errors_of_effects_on_a_correlation():
     found = fit.get_margeff("zero", which="correlation")
     assert_allclose(found.margeff["x"], effect(fit.params), rtol=0.02)
     assert_allclose(found.margeff_se["x"], error, rtol=0.05)
+
+
+@pytest.mark.parametrize("kernel", ["laplace", "gaussian_copula"])
+def test_rows_in_batches_keep_their_own_likelihoods(kernel):
+    fit = fitted(n_rows=20_000, kernel=kernel, dependence_formula="v")
+    assert_allclose(fit.loglikeobs(), fit.model.loglikeobs(fit.params), rtol=1e-10)
