@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import linalg, sparse
 
-from sgdyn._base.parallel import blas_for_matrix
+from sgdyn._base.parallel import blas_for_matrix, single_threaded_blas
 from sgdyn._base.types import Floats, Integers
 from sgdyn.hmm.mle.band import BandInverse
 
@@ -126,9 +126,10 @@ class FactoredCovariance:
 
     def draw_scores(self, count: int, rng: np.random.Generator) -> Floats:
         """Return rows of normal errors, each in its own standard deviations."""
-        errors = rng.standard_normal((count, len(self.root))) @ self.root
-        if self.effects:
-            errors[:, self.places] += self.effects.draw(count, rng).T * self.scales
+        with single_threaded_blas():
+            errors = rng.standard_normal((count, len(self.root))) @ self.root
+            if self.effects:
+                errors[:, self.places] += self.effects.draw(count, rng).T * self.scales
         return errors * per_error(self)
 
     def to_saved(self) -> Any:
