@@ -10,7 +10,7 @@ from scipy.special import ndtr, ndtri
 from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._native import hmm_kernels
 from sgdyn.hmm.components.emission import CompiledPrior, Emission
-from sgdyn.hmm.components.shift import Shift
+from sgdyn.hmm.components.shift import Shift, indicators
 from sgdyn.hmm.data.sample import PanelSample
 from sgdyn.hmm.data.tiles import TiledPanel
 
@@ -348,13 +348,18 @@ class Normal(Emission):
         """Sum the log-determinant's Hessians by `weights`, and the distance's by `scaled`."""
         p, (i, j) = self.n_variables, self.lower
         # Every second derivative is a precision times a sum over that pattern's rows.
-        belongs = terms.patterns == np.arange(terms.precisions.shape[1])[:, None]
-        members, packed = belongs * scaled[:, None], self.pack(terms.precisions)
+        k, n_patterns = terms.precisions.shape[:2]
+        cells = (n_patterns * np.arange(k)[:, None] + terms.patterns).ravel()
+        members = indicators(cells, k * n_patterns).T
+        totals = (members @ weights.ravel()).reshape(k, n_patterns, 1)
+        members.data = scaled.ravel()
+        by_score = members @ terms.scores.reshape(len(cells), -1)
+        sums = np.column_stack([np.bincount(cells, members.data), by_score])
+        sums, packed = sums.reshape(k, n_patterns, -1), self.pack(terms.precisions)
         at, half = self._packed, self._multiplicity / 2
-        sums = np.dstack([members.sum(axis=-1, keepdims=True), members @ terms.scores])
         # The sums are of 1, of the pulls, and of their products less half of the precision.
         sums[..., 1 + p :] /= half
-        sums[..., 1 + p :] -= (weights @ belongs.T)[..., None] * packed / 2
+        sums[..., 1 + p :] -= totals * packed / 2
         hessians = np.empty((self.k_groups, self.n_moments, self.n_moments))
         for hessian, precision, of_group in zip(hessians, packed, sums, strict=True):
             first = precision.T @ of_group[:, : 1 + p]

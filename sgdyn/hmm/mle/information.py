@@ -47,7 +47,7 @@ class _Chunk(NamedTuple):
 
 def _chunk_steps(likelihood: PanelLikelihood, values: Floats) -> int:
     emission = likelihood.emission
-    by_group = emission.shift or likelihood.rule.logits
+    by_group = emission.shift or emission.n_switching or likelihood.rule.logits
     per_value = emission.k_groups + emission.n_variables * bool(emission.shift) if by_group else 2
     per_step = len(values) * per_value
     # Logits put two more such arrays beside the partners: their scores, and the history.
