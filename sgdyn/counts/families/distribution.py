@@ -17,9 +17,13 @@ MassTable = tuple[Floats, Floats]  # counts and their masses, each of shape (row
 # The few numbers in which the rows differ, shape (numbers, rows), and a function that gives the
 # same law at any other such numbers. The first rises with the count.
 Placement = tuple[Floats, Callable[[Floats], "Distribution"]]
+OfTable = Callable[["Distribution", MassTable], Floats]  # gives shape (values, rows)
 
 LOG_NEGLIGIBLE = -32.0  # a table leaves out tails of about 1e-14
-_WHOLE_CELLS = 1024  # a table that spans more counts groups them, to bound its size
+WHOLE_CELLS = 1024  # a table that spans more counts groups them, to bound its size
+# A grid's nodes take finer tables. Its corners may be far wider than any of its rows, and the
+# errors of a few nodes do not average out as those of many rows do.
+_NODE_CELLS = 8 * WHOLE_CELLS
 _CELLS_PER_FOLD = 64  # a grouped cell is no wider than its count over this, to keep its error small
 _BATCH_ROWS = 1024  # tables held at once, which bounds the memory
 # Interpolation cannot be more exact than the tables are: those of whole counts, and grouped ones.
@@ -70,15 +74,19 @@ class Distribution(ABC):
     def coordinates(self) -> Placement:
         """Return what tells the rows apart: often the family's index alone."""
 
-    def each_row(self, function: "Callable[[Distribution], Floats]", n_jobs: int) -> Floats:
-        """Apply a costly function of the law to every row, giving shape (values, rows).
+    def each_row(self, function: OfTable, n_jobs: int) -> Floats:
+        """Apply a function of the law and its table to every row, giving shape (values, rows).
 
         Where it can, this interpolates, so the values must be smooth in the `coordinates` and of
         one scale.
         """
 
-        def in_rows(law: Distribution) -> Floats:
-            return in_batches(lambda rows: function(law.take(rows)), len(law), _BATCH_ROWS, n_jobs)
+        def in_rows(law: Distribution, whole_cells: int = WHOLE_CELLS) -> Floats:
+            def on_batch(rows: slice) -> Floats:
+                some = law.take(rows)
+                return function(some, some.table(whole_cells))
+
+            return in_batches(on_batch, len(law), _BATCH_ROWS * WHOLE_CELLS // whole_cells, n_jobs)
 
         if len(self) <= _BATCH_ROWS // 8:
             return in_rows(self)
@@ -90,36 +98,41 @@ class Distribution(ABC):
             merged, copies = distinct_points(points)
             if not isinstance(copies, slice):
                 return law_at(merged).each_row(function, n_jobs)[..., copies]
-        # A grid has one error for all rows, so it may be rough only if even the least is grouped.
-        judged = points.argmax(axis=1) if len(points) == 1 else points[:1].argmin(axis=1)
-        low, high = self.take(judged).span()
-        share = _GROUPED_TOLERANCE if high - low >= _WHOLE_CELLS else _TABLE_TOLERANCE
+        low, high = (self.take(points.argmax(axis=1)) if len(points) == 1 else self).span()
+        is_grouped = high - low >= WHOLE_CELLS
+        if is_grouped.any() and not is_grouped.all():
+            # A grid has one error for all its rows, so those with whole tables get their own.
+            groups = np.flatnonzero(is_grouped), np.flatnonzero(~is_grouped)
+            parts = [self.take(rows).each_row(function, n_jobs) for rows in groups]
+            return np.concatenate(parts, axis=-1)[..., np.argsort(np.concatenate(groups))]
+        share = _GROUPED_TOLERANCE if is_grouped[0] else _TABLE_TOLERANCE
 
         def tolerance(samples: Floats) -> float:
             return float(share * abs(samples).max(axis=0).min())
 
         if len(points) == 1:
-            return interpolate(lambda index: function(law_at(index[None])), points[0], tolerance)
+            return interpolate(lambda index: in_rows(law_at(index[None])), points[0], tolerance)
         return in_most_rows(
-            lambda grid: in_rows(law_at(grid)),
+            lambda grid: in_rows(law_at(grid), _NODE_CELLS),
             lambda rows: in_rows(self.take(rows)),
             points,
-            tolerance(function(self.take(slice(_BATCH_ROWS // 8)))),
+            tolerance(in_rows(self.take(slice(_BATCH_ROWS // 8)))),
         )
 
     def repeat(self, times: int) -> Self:
         """Return the law with each row repeated, to go with a raveled (rows, times) array."""
         return self.take(np.repeat(np.arange(len(self)), times))
 
-    def table(self) -> MassTable:
+    def table(self, whole_cells: int = WHOLE_CELLS) -> MassTable:
         """Return increasing counts that span the law, and their masses, each (rows, cells).
 
-        Over a wide span one count stands for its neighbours, which costs sums about 1e-5.
+        Over a span above `whole_cells` one count stands for its neighbours, which costs sums about
+        1e-5.
         """
         low, high = self.span()
         length = high - low + 1
-        widest = np.where(length > _WHOLE_CELLS, 2 * length / _WHOLE_CELLS, 1)[:, None]
-        n_cells = min(length.max(initial=1), _WHOLE_CELLS)
+        widest = np.where(length > whole_cells, 2 * length / whole_cells, 1)[:, None]
+        n_cells = min(length.max(initial=1), whole_cells)
         n_cells += _CELLS_PER_FOLD * np.log(widest.max(initial=1))
         growing = np.exp(np.arange(int(n_cells) + _CELLS_PER_FOLD) / _CELLS_PER_FOLD - 1)
         widths = np.minimum(widest, np.maximum(low[:, None] / _CELLS_PER_FOLD, growing))

@@ -9,7 +9,7 @@ from scipy.special import expit
 
 from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn._native import count_kernels
-from sgdyn.counts.families.distribution import LOG_NEGLIGIBLE, Distribution, Placement
+from sgdyn.counts.families.distribution import LOG_NEGLIGIBLE, WHOLE_CELLS, Distribution, Placement
 from sgdyn.counts.numerics.jets import Jet
 
 # Log odds of an extra zero at which there is exactly none. Even a chance of 1e-13 would change a
@@ -183,9 +183,9 @@ class Inflated(Modified):
         """Return 0 and the base's upper end, which may lie beyond a gap."""
         return np.zeros(len(self)), self.base.span(log_negligible)[1]
 
-    def table(self) -> tuple[Floats, Floats]:
+    def table(self, whole_cells: int = WHOLE_CELLS) -> tuple[Floats, Floats]:
         """Return the base's table behind a cell for the extra zeros."""
-        counts, mass = self.base.table()
+        counts, mass = self.base.table(whole_cells)
         mass = np.column_stack([expit(self._log_odds), mass * expit(-self._log_odds)[:, None]])
         return np.column_stack([np.zeros(len(self)), counts]), mass
 

@@ -131,8 +131,7 @@ def correlation_bounds(first: MassTable, second: MassTable) -> Floats:
 def latent_variance(margin: Distribution, n_jobs: int) -> Floats:
     """Return the variance of the latent normal's mean given the count."""
 
-    def from_table(law: Distribution) -> Floats:
-        table = law.table()
+    def from_table(_: Distribution, table: MassTable) -> Floats:
         gaps = np.diff(_density(_thresholds(table)), prepend=0, append=0)
         return (gaps**2 / np.maximum(table[1], 1e-300)).sum(axis=1)[None]
 
@@ -149,13 +148,12 @@ def _n_terms(ratio: float) -> int:
     return int(min(np.log(_TOLERANCE) / np.log(ratio) + 1, _MOST_TERMS))
 
 
-def _hermite_terms(ratio: float, n_powers: int, margin: Distribution) -> Floats:
+def _hermite_terms(ratio: float, n_powers: int, _: Distribution, table: MassTable) -> Floats:
     """Return the coefficients of a standardised count's powers in its latent normal.
 
     The n-th is scaled by the n-th power of the root of `ratio`, to the size at which it matters.
     The shape is (terms * powers, rows).
     """
-    table = margin.table()
     scores, values = _thresholds(table), standard_scores(table)
     steps = np.diff([values, values**2][:n_powers])
     current, previous = _density(scores), np.zeros_like(scores)

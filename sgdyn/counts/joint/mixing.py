@@ -9,7 +9,12 @@ from pandas.util import cache_readonly
 
 from sgdyn._base.types import Floats, Integers
 from sgdyn._native import count_kernels
-from sgdyn.counts.families.distribution import LOG_NEGLIGIBLE, Distribution, standard_scores
+from sgdyn.counts.families.distribution import (
+    LOG_NEGLIGIBLE,
+    Distribution,
+    MassTable,
+    standard_scores,
+)
 from sgdyn.counts.families.margin_law import Sides
 from sgdyn.counts.numerics.jets import Jet
 
@@ -58,8 +63,8 @@ class Kernel(ABC):
 
     @cached_property
     def _sums(self) -> Floats:
-        def from_table(margin: Distribution) -> Floats:
-            counts, mass = table = margin.table()
+        def from_table(margin: Distribution, table: MassTable) -> Floats:
+            counts, mass = table
             psi, scores = self.on_table(margin, counts, mass), standard_scores(table)
             psi[mass == 0] = 0
             return (mass * psi * np.array([scores, scores**2, psi, psi**2])).sum(axis=2)

@@ -9,6 +9,7 @@ from scipy.special import gammaincc
 
 from sgdyn._native import tail_kernels
 from sgdyn.counts.families.gamma_count import GammaCount
+from sgdyn.counts.families.negbin import NegativeBinomial
 from sgdyn.counts.numerics.incomplete_gamma import gamma_count_cumulants
 from sgdyn.counts.numerics.sparse_grids import on_sparse_grid
 from sgdyn.counts.numerics.surfaces import Surface, Tolerance, on_full_grid
@@ -70,6 +71,24 @@ def test_series_with_gaps_match_numpys_in_any_order():
     for order in (np.arange(60), rng.permutation(60)):
         surface = Surface(box, degrees[order], dense.reshape(60, 3)[order].T)
         assert_allclose(surface(points), chebval3d(*points, dense), atol=1e-13)
+
+
+def test_whole_and_grouped_tables_each_get_a_grid_of_their_own_accuracy():
+    rng, tabulated = np.random.default_rng(0), []
+    mean, alpha = np.exp(rng.normal(4.5, 0.4, 8000)), np.exp(rng.normal(-1.4, 0.05, 8000))
+
+    def squared_variation(law, table):
+        tabulated.append(len(law))
+        counts, mass = table
+        return ((counts**2 * mass).sum(axis=1) / (counts * mass).sum(axis=1) ** 2)[None]
+
+    law = NegativeBinomial(np.log(mean), alpha, derivatives=False)
+    (found,), expected = law.each_row(squared_variation, 1), 1 + 1 / mean + alpha
+    whole = np.diff(law.span(), axis=0)[0] < 1024
+    assert 0.3 < whole.mean() < 0.7
+    assert_allclose(found[whole], expected[whole], rtol=1e-10)
+    assert_allclose(found, expected, rtol=3e-5)
+    assert sum(tabulated) < 2000
 
 
 def test_gamma_counts_with_their_own_shapes_match_the_sums():
