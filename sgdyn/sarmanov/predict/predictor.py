@@ -39,6 +39,9 @@ SCALES = {"mean": "log", "linear": "plain", "var": "log", "cov": "plain", "corre
 SCALES |= dict.fromkeys([*GRIDS, "event"], "logit")
 SCALES |= {part: "log" if part.startswith("mean") else "logit" for part in PARTS}
 _ROUNDING = 1e-12  # a row on its bound is shrunk by no more than this
+# Fewer rows are passed once a nudge, which costs less than the sums at the nodes of a grid of
+# differences.
+_ROWS_FOR_DIFFERENCES = 8192
 _UNSHRUNK: Floats = np.ones(1)
 
 # Gives the steps for differences in some rows, which may already be nudged
@@ -168,20 +171,23 @@ class Predictor:
     @np.errstate(all="ignore")
     def jet_by_differences(self, params: Floats, steps: StepsInRows, bent: Collection[int]) -> Jet:
         """Return `jet` for a prediction without exact derivatives, from steps in its places."""
-        self._prepare(params)
         places, key = self.places, frozenset(bent)
+
+        def differences(nudged: Callable[[Nudges], Floats], by_place: Nudges) -> Jet:
+            return jet_by_differences(nudged, by_place, places, [places[k] for k in bent])
+
+        if self.which != "correlation" or len(self.rows) < _ROWS_FOR_DIFFERENCES:
+            return differences(lambda moves: self(params, moves)[:, 0], steps(self.rows, NO_NUDGES))
 
         def answer(shrinkage: Floats, some: Rows, moves: Nudges) -> Floats:
             def nudged(further: Nudges) -> Floats:
-                both = {places[k]: moves.get(places[k], 0) + step for k, step in further.items()}
+                both = {place: moves.get(place, 0) + step for place, step in further.items()}
                 return self._answer(params, shrinkage, some, {**moves, **both})[0]
 
-            by_position = {places.index(place): step for place, step in steps(some, moves).items()}
-            return jet_by_differences(nudged, by_position, len(places), bent).data
+            return differences(nudged, steps(some, moves)).data
 
-        if self.which != "correlation":
-            return Jet(answer(self._shrinkage, self.rows, NO_NUDGES), len(places))
         # The differences are taken at the nodes of a grid, so that the rows are passed only once.
+        self._prepare(params)
         if key not in self._differences_across:
             in_rows = steps(self.rows, NO_NUDGES)
             longest = np.array([np.max(in_rows.get(place, 1.0)) for place in places])
