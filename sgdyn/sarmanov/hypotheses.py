@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.special import chdtrc, comb, fdtrc
 
 from sgdyn._base.checks import require_choice
+from sgdyn._base.parallel import single_threaded_blas
 from sgdyn._base.summary import PrintsSummary, Summary
 from sgdyn._base.tables import hypothesis_table
 from sgdyn._base.types import Floats
@@ -147,7 +148,8 @@ def dispersion_test(
     else:
         likelihood = replace(data.likelihood, n_jobs=record.n_jobs)
         clusters = record.errors.clusters(data)
-        scores, covariance = overdispersion_scores(likelihood, positions, clusters)
+        with single_threaded_blas():  # as in the fit, whose matrices these are
+            scores, covariance = overdispersion_scores(likelihood, positions, clusters)
     by_ratio = record.errors.trusts_model and not (
         record.pairwise or record.adjusted or record.constraints or spec.layout.absorbed
     )

@@ -43,7 +43,7 @@ def well_conditioned(
     values, moves = np.broadcast_to(np.ravel(values), len(matrix)), matrix @ directions.T
     if jointly:
         sizes = np.linalg.norm(moves, axis=1) + 1e-300
-        axes, spreads, _ = np.linalg.svd(moves / sizes[:, None])
+        axes, spreads, _ = np.linalg.svd(moves / sizes[:, None], len(moves) > len(directions))
         spreads = np.pad(spreads, (0, len(axes) - len(spreads)))
         # A hypothesis that repeats the others keeps no variance, and statsmodels says so.
         turn = axes.T / sizes / np.where(spreads > 1e-12, spreads, 1)[:, None]

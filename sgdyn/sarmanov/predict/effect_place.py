@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import logsumexp
 
-from sgdyn._base.parallel import Progress
+from sgdyn._base.parallel import Progress, single_threaded_blas
 from sgdyn._base.types import Flags, Floats
 from sgdyn.counts.numerics.jets import Jet
 from sgdyn.sarmanov.data.count_rows import Rows
@@ -53,7 +53,8 @@ class EffectPlace:
         """Return the effects of each target's changes, and their Jacobian if it is asked for."""
         found: list[tuple[Floats, Floats]] = []
         n_changes = sum(len(of_target) for _, of_target in changes)
-        with Progress(n_changes, "Effects", None if gradients else False) as progress:
+        progress = Progress(n_changes, "Effects", None if gradients else False)
+        with progress, single_threaded_blas():  # the products are too small to share out
             for target, of_target in changes:
                 for effect in self._on_target(params, target, of_target, gradients):
                     found.append(effect)
