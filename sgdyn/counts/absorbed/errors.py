@@ -69,7 +69,7 @@ def _jackknife(
     )
     if not lones:
         return influences, influences[:0]
-    for cluster, _, directions in lones:
+    for cluster, _, directions, _ in (lone for lone in lones if lone.is_alone):
         # The little score that the effects leave it there is no measure of its noise.
         influences[cluster] -= directions @ restored[cluster] @ directions
     nested = levels.nested_in(clusters)

@@ -1,23 +1,31 @@
-"""The error of a coefficient that one cluster alone identifies, such as one treated state's.
+"""The error of a coefficient that one or a few clusters identify, such as a treated state's.
 
-The fit matches that *lone* cluster exactly in that direction, so its score there is 0, and neither
+The fit matches a *lone* cluster exactly in that direction, so its score there is 0, and neither
 a sandwich nor a jackknife sees its noise. It is given the variance of independent rows instead,
 plus whatever more the other clusters show in the same contrast, after Conley and Taber (2011).
+
+Two treated states show only how far they differ, which is often little by chance. The fit absorbs
+half of each one's noise, and so each gets half of that variance: its share of the information.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from sgdyn._base.types import Floats, Integers
+from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn.counts.fit.jackknife import FULL_LEVERAGE, Jackknife
 
 # Absorbed years pass part of a lone cluster's leverage to the others, as much as its share of the
 # events. So any cluster with more leverage than this is examined.
 _SUSPECT = 0.25
+_ENOUGH_CLUSTERS = 6  # of equal weight; the jackknife of so many holds its level by itself
+# A cluster that leads only through its size is left to the jackknife, since small ones say little
+# about its noise. Its share of a direction must be this many times its share of the rows' weight.
+_BEYOND_SIZE = 2
 # A sample of rows clears large data at once, if it shows this share of its due information.
-_SAMPLED_ROWS, _WELL_SPREAD = 8192, 0.5
+_SAMPLED_ROWS, _WELL_SPREAD = 4096 * _ENOUGH_CLUSTERS, 0.5
 _CHUNK_CELLS = 2**18  # of a design, multiplied at once so that they stay in the cache
 _MOST_SHARE = 0.9  # of one comparison cluster; with more its residuals show nothing
 _EQUAL = 1e-6  # values that differ by this share differ only by rounding
@@ -25,11 +33,17 @@ _ROUNDING = 1e-13  # an eigenvalue of a correlation matrix that is only rounding
 
 
 class Lone(NamedTuple):
-    """A cluster, and the moves of the coefficients about which no other says anything."""
+    """A cluster, and the moves of the coefficients about which few others say anything, or none."""
 
     cluster: int
     rows: Integers
     directions: Floats  # shape (any, coefficients); uncorrelated, and of unit information
+    shares: Floats  # the cluster's part of that information
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether it has these directions to itself."""
+        return bool(self.shares.min() > FULL_LEVERAGE)
 
 
 class RowNoise(NamedTuple):
@@ -46,7 +60,7 @@ class RowNoise(NamedTuple):
 def find_lone(
     jackknife: Jackknife, codes: Integers, without: Callable[[int], Floats] | None = None
 ) -> list[Lone]:
-    """Find the lone clusters, given each row's cluster.
+    """Find the clusters that are alone in some directions, or among few, given each row's cluster.
 
     `without` gives the information when a cluster is left out, if that is less than the other rows'
     part of it because absorbed effects would be fitted again.
@@ -58,15 +72,40 @@ def find_lone(
     for start in range(0, len(codes), step):
         for part in _whitened(jackknife, root, rows := slice(start, start + step)):
             leverages[rows] += np.einsum("kn,kn->n", part, part)
-    found = []
-    for cluster in np.flatnonzero(np.bincount(codes, leverages) > _SUSPECT).tolist():
+    sizes = np.bincount(codes, sum(each.curvatures for each in jackknife.predictors))
+    alone: list[Lone] = []
+    leading: list[Lone] = []
+    for cluster in np.flatnonzero(np.bincount(codes, leverages) > 1 / _ENOUGH_CLUSTERS).tolist():
         members = np.flatnonzero(codes == cluster)
         axes, shares = _shares(np.hstack([*_whitened(jackknife, root, members)]))
         if without and shares.max() > _SUSPECT:
             shares, axes = np.linalg.eigh(np.eye(len(root)) - root @ without(cluster) @ root.T)
-        if (is_full := shares > FULL_LEVERAGE).any():
-            found.append(Lone(cluster, members, axes[:, is_full].T @ root))
-    return found
+        is_full = shares > FULL_LEVERAGE
+        least = max(1 / _ENOUGH_CLUSTERS, _BEYOND_SIZE * sizes[cluster] / sizes.sum())
+        for found, chosen in (alone, is_full), (leading, ~is_full & (shares > least)):
+            if chosen.any():
+                found.append(Lone(cluster, members, axes[:, chosen].T, shares[chosen]))
+    # Student's t already allows for a sample that has few clusters in all.
+    few = _among_few(leading, min(_ENOUGH_CLUSTERS, np.count_nonzero(sizes) / 2))
+    return [each._replace(directions=each.directions @ root) for each in alone + few]
+
+
+def _among_few(leading: Sequence[Lone], enough: float) -> list[Lone]:
+    """Keep the directions, given as unit vectors, that rest on fewer than `enough` clusters.
+
+    The effective number of clusters is one over the sum of their squared shares, as with
+    Herfindahl's index. Only the leading ones add much to that sum.
+    """
+    if not leading:
+        return []
+    axes = np.vstack([each.directions for each in leading])
+    index = sum((each.shares @ (each.directions @ axes.T) ** 2) ** 2 for each in leading)
+    flags = np.split(index > 1 / enough, np.cumsum([len(each.shares) for each in leading])[:-1])
+    return [
+        each._replace(directions=each.directions[kept], shares=each.shares[kept])
+        for each, kept in zip(leading, flags, strict=True)
+        if kept.any()
+    ]
 
 
 def unseen_moves(
@@ -86,7 +125,9 @@ def unseen_moves(
         for lone, own, covariance in zip(lones, contrasts, covariances, strict=True):
             covariance += own * noise.variances[lone.rows] @ own.T + placebos.excess(own, lone.rows)
     pairs = zip(lones, covariances, strict=True)
-    return np.vstack([_positive_root(covariance) @ lone.directions for lone, covariance in pairs])
+    return np.vstack(
+        [_positive_root(noise) * np.sqrt(lone.shares) @ lone.directions for lone, noise in pairs]
+    )
 
 
 class _Placebos:
@@ -104,8 +145,9 @@ class _Placebos:
         noise: RowNoise,
     ) -> None:
         self._codes, self._curvatures, self._noise = codes, curvatures, noise
-        clusters = np.array([lone.cluster for lone in lones])
-        dummied = np.array([_is_level(each) for each in contrasts])
+        alone = [place for place, lone in enumerate(lones) if lone.is_alone]
+        clusters = np.array([lones[place].cluster for place in alone], np.intp)
+        dummied = np.array([_is_level(contrasts[place]) for place in alone], bool)
         # Dummies for the clusters make them all lone, but leave them their contrasts over time.
         has_dummies = dummied.sum() > codes.max() / 2
         self._has_effects = noise.has_effects or has_dummies
@@ -140,14 +182,24 @@ class _Placebos:
         if self._noise.periods is not None:
             return self._noise.periods
         periods = np.zeros(len(self._codes), np.intp)
-        for number, column in enumerate(() if _is_level(contrasts) else self._noise.regressors, 1):
-            if not np.ptp(column[rows]) > _EQUAL * (spread := np.ptp(column)):
-                continue
-            is_on = column > column.max() - _EQUAL * spread
-            is_dummy = (is_on | (column < column.min() + _EQUAL * spread)).all()
-            if is_dummy and is_on[self._others].any() and _is_level(contrasts[:, is_on[rows]]):
-                periods[is_on] = number
+        if _is_level(contrasts):
+            return periods
+        own = self._dummies[:, rows]
+        for place in np.flatnonzero(own.any(axis=1) & ~own.all(axis=1)):
+            if _is_level(contrasts[:, own[place]]):
+                periods[self._dummies[place]] = place + 1
         return periods
+
+    @cached_property
+    def _dummies(self) -> Flags:
+        """The rows in which each dummy is on, for those that some comparison cluster has on."""
+        dummies = []
+        for column in self._noise.regressors:
+            rounding = _EQUAL * np.ptp(column)
+            is_on = column > column.max() - rounding
+            if (is_on | (column < column.min() + rounding)).all() and is_on[self._others].any():
+                dummies.append(is_on)
+        return np.array(dummies, bool).reshape(-1, len(self._codes))
 
 
 def _is_level(contrasts: Floats) -> bool:
@@ -162,15 +214,15 @@ def _averages(values: Floats, weights: Floats, codes: Integers, size: int) -> Fl
 
 
 def _is_well_spread(jackknife: Jackknife, root: Floats, codes: Integers) -> bool:
-    """Tell from a sample that the odd clusters, and the even, each inform every direction.
+    """Tell from a sample that each of several sets of clusters informs every direction.
 
-    A lone cluster is in one of the two sets, and the other would say next to nothing.
+    Too few clusters could not be in all the sets, and one of those would say next to nothing.
     """
     if len(codes) < 4 * _SAMPLED_ROWS:
         return False
     sample = np.sort(np.random.default_rng(0).integers(len(codes), size=_SAMPLED_ROWS))
-    for parity in (0, 1):
-        rows = sample[codes[sample] % 2 == parity]
+    sets = codes[sample] % _ENOUGH_CLUSTERS
+    for rows in (sample[sets == each] for each in range(_ENOUGH_CLUSTERS)):
         part = np.hstack([*_whitened(jackknife, root, rows)])
         if not np.linalg.eigvalsh(part @ part.T)[0] > _WELL_SPREAD * len(rows) / len(codes):
             return False

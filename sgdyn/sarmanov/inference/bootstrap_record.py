@@ -129,7 +129,9 @@ def run_bootstrap(
         found = clusters.run(nrep, rng, n_jobs, disp).checked("You could merge rare categories.", 4)
         estimates, stepped = clusters.values(fit.estimates)
         known = estimates, stepped - estimates, np.full(len(estimates), np.nan)
-        return BootstrapRecord(clusters.scheme, found, *known, None, one_step, interval)
+        return BootstrapRecord(
+            clusters.scheme, found, *known, None, one_step, interval, df=errors.df
+        )
     with single_threaded_blas(), np.errstate(all="ignore"):
         resampler = CountResampler(spec, data, record, fit, dependence.correlations)
         if isinstance(m, str):

@@ -63,7 +63,7 @@ class FitRecord:
     n_jobs: int
     constraints: Constraints | None = None
     wholes: Floats | None = None  # for the intervals of alpha; see `Uncertainty`
-    # The part of `directions` that stands in for clusters that alone identify a coefficient
+    # The part of `directions` that stands in for the noise that a few treated clusters hide
     lone_moves: Floats | None = None
 
     @property
@@ -113,7 +113,7 @@ class FitRecord:
         return replace(cls(**state), errors=Covariance(**state["errors"]), limits=limits)
 
     def lone_names(self, spec: CountSpec) -> list[str]:
-        """Name the coefficients that rest on one cluster, or the term if it has many such."""
+        """Name the coefficients that rest on few clusters, or the term if it has many such."""
         if self.lone_moves is None:
             return []
         unseen, whole = (self.lone_moves**2).sum(axis=0), np.diag(self.covariance)

@@ -350,9 +350,9 @@ def _method_notes(found: Findings) -> Iterator[str]:
 def _lone_notes(found: Findings) -> Iterator[str]:
     if names := found.fit.lone_names(found.spec):
         yield (
-            f"Identified by a single cluster: {list_names(names)}. A cluster "
-            "cannot show its own error, so it is taken to be as noisy as the others, and at least "
-            "as noisy as the model says."
+            f"Identified by one or a few clusters: {list_names(names)}. So few cannot show their "
+            "own error, so they are taken to be as noisy as the others, and at least as noisy as "
+            "the model says."
         )
 
 

@@ -1,4 +1,4 @@
-"""The default errors of a coefficient that one cluster alone identifies."""
+"""The default errors of a coefficient that one or a few clusters identify."""
 
 import io
 
@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import sgdyn
 
@@ -14,14 +15,14 @@ BY_FIRM = {"cov_kwds": {"groups": "firm"}}
 POOLED, ABSORBED = "a ~ x + treat", "a ~ x + treat | firm + year"
 
 
-def placebo(seed, start=0, level=0.3, drift=0.0, n_firms=30, n_years=20):
-    """Firm 0 is treated from year `start`, to no effect. Firms differ in level, and drift."""
+def placebo(seed, start=0, level=0.3, drift=0.0, n_firms=30, n_years=20, n_treated=1):
+    """The first firms are treated from year `start`, to no effect. Firms differ, and drift."""
     rng = np.random.default_rng(seed)
     firm, year = np.divmod(np.arange(n_firms * n_years), n_years)
     x, walks = rng.normal(size=len(firm)), rng.normal(size=(n_firms, n_years)).cumsum(axis=1)
     index = 1 + 0.3 * x + level * rng.normal(size=n_firms)[firm] + drift * walks.ravel()
     a, b = rng.poisson(np.exp(index), (2, len(x)))
-    treat = 1.0 * (firm == 0) * (year >= start)
+    treat = 1.0 * (firm < n_treated) * (year >= start)
     return pd.DataFrame({"firm": firm, "year": year, "x": x, "treat": treat, "a": a, "b": b})
 
 
@@ -42,7 +43,28 @@ def test_the_error_is_the_spread_of_the_other_firms():
     assert_allclose(fit("a ~ treat", data).bse["treat"], expected, rtol=0.03)
 
 
-@pytest.mark.parametrize("n_firms", [30, 1700])
+@pytest.mark.parametrize(("n_treated", "n_firms"), [(2, 100), (3, 100), (2, 5000)])
+def test_a_few_treated_firms_that_agree_still_have_an_error(n_treated, n_firms):
+    data = placebo(0, n_firms=n_firms, n_treated=n_treated).assign(a=lambda d: d.a + 5)
+    means = data.groupby("firm").a.mean()[n_treated:]
+    data.loc[data.treat == 1, "a"] = round(means.mean())
+    # Their scores are 0. Their mean has 1 / n of a firm's variance, of which the fit hides 1 / n.
+    expected = means.std() / means.mean() * np.sqrt(1 / n_treated**2 + 1 / len(means))
+    result = fit("a ~ treat", data)
+    assert_allclose(result.bse["treat"], expected, rtol=0.03)
+    assert "Identified by one or a few clusters: treat." in notes(result)
+
+
+@pytest.mark.parametrize("formula", ["a ~ x", "a ~ x | firm"])
+def test_a_bootstrap_of_few_clusters_has_the_tails_of_t(formula):
+    result = fit(formula, placebo(7, n_firms=6))
+    booted = result.bootstrap(400, rng=0)
+    reach = np.ptp(booted.conf_int().loc["x"].to_numpy()) / 2
+    # Resampling 6 clusters also shrinks a variance by 5 / 6.
+    assert_allclose(reach / booted.bse["x"], stats.t.ppf(0.975, 5) * np.sqrt(6 / 5), rtol=0.12)
+
+
+@pytest.mark.parametrize("n_firms", [30, 5000])
 def test_without_shared_shocks_it_is_about_the_models(n_firms):
     data = placebo(1, start=10, n_firms=n_firms).sample(frac=1, random_state=0)
     result = fit(ABSORBED, data)
@@ -50,7 +72,7 @@ def test_without_shared_shocks_it_is_about_the_models(n_firms):
     assert 0.98 < result.bse["treat"] / np.sqrt((1 / own).sum()) < 1.25
     result.save(file := io.BytesIO(), remove_data=True)
     file.seek(0)
-    assert "Identified by a single cluster: treat." in notes(sgdyn.load(file))
+    assert "Identified by one or a few clusters: treat." in notes(sgdyn.load(file))
 
 
 @pytest.mark.filterwarnings("ignore:.*a slope had no finite estimate")  # firm 0 was not drawn
@@ -92,12 +114,12 @@ def test_the_usual_errors_are_statsmodels():
 
 
 def test_a_regressor_of_many_clusters_gets_no_note():
-    data = placebo(5).assign(treat=lambda d: 1.0 * (d.firm < 3) * (d.year >= 10))
-    assert "single cluster" not in notes(fit(POOLED, data)) + notes(fit(ABSORBED, data))
+    data = placebo(5).assign(treat=lambda d: 1.0 * (d.firm < 10) * (d.year >= 10))
+    assert "a few clusters" not in notes(fit(POOLED, data)) + notes(fit(ABSORBED, data))
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:With 30 clusters")
+@pytest.mark.filterwarnings("ignore:With .* clusters")
 @pytest.mark.parametrize(
     ("formula", "start", "drift"),
     [
@@ -107,8 +129,10 @@ def test_a_regressor_of_many_clusters_gets_no_note():
         (POOLED + " + C(firm) + C(year)", 10, 0.1),
     ],
 )
-def test_a_placebo_is_rejected_no_more_than_it_should_be(formula, start, drift):
-    fits = (fit(formula, placebo(seed, start, drift=drift)) for seed in range(1000))
+@pytest.mark.parametrize(("n_treated", "n_firms"), [(1, 30), (2, 24), (3, 24)])
+def test_a_placebo_is_rejected_no_more_than_it_should_be(formula, start, drift, n_treated, n_firms):
+    design = {"drift": drift, "n_firms": n_firms, "n_treated": n_treated}
+    fits = (fit(formula, placebo(seed, start, **design)) for seed in range(1000))
     share = np.mean([each.pvalues["treat"] < 0.05 for each in fits])
     print(f"rejected in {share:.1%}")
     assert 0.01 < share < 0.067  # 2.5 standard errors above 5%
