@@ -36,8 +36,10 @@ _COLLAPSE_WEIGHT = (
 # At most so many of a cheaper problem's parents, if within this of its best, are taken over.
 _RIVALS, _RIVAL_GAP = 8, 50
 # In panels this small one firm or row can make another maximum, and a run costs next to nothing.
-# On real ones a nudge found a better maximum about once in 100, or in 400 under time effects.
-_FEW_FIRMS, _FEW_ROWS, _NUDGES, _NUDGES_WITH_EFFECTS = 20, 1000, 250, 1800
+# On real ones a nudge found a better maximum about once in 100, or in 400 under time effects. Where
+# one row can be a group, it takes the right row and the right parent, and so more tries.
+_FEW_FIRMS, _FEW_ROWS = 20, 1000
+_NUDGES, _NUDGES_WITH_LONE_ROWS, _NUDGES_WITH_EFFECTS = 250, 750, 1800
 
 
 class Breeder:
@@ -102,7 +104,9 @@ class Breeder:
             # The goal is low, since the best of these runs first creep along below their parent.
             return Attempt(start, population.entry_loglike)
 
-        best, count = None, _NUDGES_WITH_EFFECTS if self.likelihood.emission.shift else _NUDGES
+        best, emission = None, self.likelihood.emission
+        count = _NUDGES_WITH_LONE_ROWS if emission.least_rows < 1 else _NUDGES
+        count = _NUDGES_WITH_EFFECTS if emission.shift else count
         while best != (best := population.modes[0]):
             self._make(draw() for _ in range(int(effort * count)))
             if population.modes[0] is not best:

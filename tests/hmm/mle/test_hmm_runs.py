@@ -78,7 +78,7 @@ def test_a_fold_is_scored_under_the_other_firms_own_maximum(likelihood):
 def test_every_seed_finds_the_state_of_a_single_year_of_earthquakes(real_data):
     quakes = real_data("earthquakes").quakes.to_numpy()[None, :, None]
     model = StrategicGroupHMM(quakes, 6, family="poisson")
-    assert all(model.fit(rng=seed).llf > -321.79 for seed in range(5))
+    assert all(model.fit(rng=seed).llf > -321.79 for seed in range(20))
 
 
 @pytest.mark.slow
