@@ -236,7 +236,9 @@ def test_the_german_health_panel_converges(real_data, family):
     data = real_data("german_health_1984_88")
     fit = sgdyn.StrategicGroupHMM.from_formula("docvis + hospvis", data, 2, **options).fit()
     assert fit.converged
-    assert fit.bse.isna().sum() <= 1
+    # The double Poisson cannot be as dispersed as the hospital visits of the sicker group.
+    capped = ["log_mu[1, hospvis]", "theta[1, hospvis]"] if family == "double_poisson" else []
+    assert fit.bse.index[fit.bse.isna()].tolist() == capped
     assert fit.llf > fit.llnull + 1000
 
 
