@@ -71,8 +71,7 @@ def test_intervals_cover(name, method):
             return model.fit(truth), truth
         return model.fit_gibbs(1000, 100, 1, start_params=truth, rng=rng), truth
 
-    count = 500 if name == "all" else 200
-    coverage = coverage_by_kind(map(replicate, np.random.default_rng(2).spawn(count)))
+    coverage = coverage_by_kind(map(replicate, np.random.default_rng(2).spawn(500)))
     assert coverage.between(0.91, 0.99).all()
 
 
