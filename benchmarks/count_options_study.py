@@ -69,6 +69,18 @@ def clustered(firms, years, groups, rng, absorbed=False, shocks=1):
     return covers_by_kind(model, groups, 0.3)
 
 
+def dominated(rng):
+    """As `clustered`, where one firm of 50 has 45% of the events, and x and the shocks persist."""
+    firm, year = np.divmod(np.arange(1000), 20)
+    of_x, shocks = rng.normal(size=(2, 50, 20)).cumsum(axis=2).reshape(2, -1)
+    x, a = (
+        rng.normal(size=1000) + of_x / 3,
+        rng.poisson(np.where(firm, 1, 40) * np.exp(1 + shocks / 10)),
+    )
+    data = {"x": x, "a": a, "firm": firm, "year": year}
+    return covers_by_kind(SarmanovCount.from_formula("a ~ x | firm + year", data), ["firm"], 0)
+
+
 def covers_by_kind(model, groups, slope):
     fits = (model.fit(cov_type=kind, cov_kwds={"groups": groups}) for kind in ("robust", "cluster"))
     return [covers(fit, "x", slope) for fit in fits]
@@ -80,6 +92,7 @@ WORLDS = {
     "400 rows; a dummy's effect on the dependence": varying,
     "300 rows; a slope that two correlated counts share": shared,
     "5 clusters of 60 rows": partial(clustered, 5, 60, ["firm"]),
+    "50 firms, of which one dominates": dominated,
     "50 firms by 10 years": partial(clustered, 50, 10, BOTH),
     "30 firms by 30 years": partial(clustered, 30, 30, BOTH),
     "100 firms by 5 years": partial(clustered, 100, 5, BOTH),

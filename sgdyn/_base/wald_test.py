@@ -1,12 +1,27 @@
-"""statsmodels' result of a joint test, printed as a table."""
+"""Joint tests: statsmodels' result as a table, and their distribution under few clusters."""
 
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import fdtri, fdtridfd
 from statsmodels.stats.contrast import ContrastResults
 
 from sgdyn._base.summary import PrintsSummary, Summary
 from sgdyn._base.tables import hypothesis_table
+
+# The F distribution that stands for Hotelling's has the same critical value at this level.
+_MATCHED_LEVEL = 0.95
+
+
+def hotelling_df(restrictions: int, df: float) -> float:
+    """Return the denominator of the F distribution for Wald's statistic over its restrictions.
+
+    With a covariance that has `df` degrees of freedom the statistic is about Hotelling's, whose
+    tail is far heavier than the chi-square's once the restrictions are not few beside `df`.
+    """
+    spare = df - restrictions + 1
+    critical = fdtri(restrictions, spare, _MATCHED_LEVEL) * df / spare
+    return float(df if restrictions == 1 else fdtridfd(restrictions, _MATCHED_LEVEL, critical))
 
 
 class WaldTest(PrintsSummary, ContrastResults):

@@ -45,6 +45,7 @@ from sgdyn.sarmanov.inference.estimators import estimator_of
 from sgdyn.sarmanov.inference.fit_record import FitRecord, principal_directions
 from sgdyn.sarmanov.inference.wald_tests import (
     SpanningContrast,
+    matrix_of,
     weakest_wald_test,
     well_conditioned,
 )
@@ -306,6 +307,9 @@ class SarmanovResults(Results, kind="sarmanov"):
         plain.use_t, plain.df_resid_inference = self._use_t, self.df_resid_inference
         params, shifts = plain.params, self._uncertainty.shifts
         if options["cov_p"] is None and options.get("invcov") is None:
+            matrix = matrix_of(restrictions)
+            if name == "wald_test" and self._use_t and matrix.shape[1] == len(params):
+                plain.df_resid_inference = self._record.denominator_df(matrix)
             restrictions, covariance, basis = well_conditioned(
                 restrictions, self._directions, jointly=name == "wald_test"
             )
@@ -319,7 +323,7 @@ class SarmanovResults(Results, kind="sarmanov"):
 
     def _restrictions(self, hypotheses: Any) -> Any:
         restrictions = super()._restrictions(hypotheses)
-        matrix = np.atleast_2d(restrictions[0] if isinstance(restrictions, tuple) else restrictions)
+        matrix = matrix_of(restrictions)
         if matrix.shape[1] == len(self.params):
             for name in self.params.index[self._record.held & matrix.any(axis=0)]:
                 raise ValueError(f"{show(name)} is held fixed and cannot be tested; see summary().")

@@ -70,11 +70,11 @@ def term_tests(
     table = pd.DataFrame(
         [_test(record, wald_test, matrix) for matrix in hypotheses.values()],
         list(hypotheses),
-        ["statistic", "pvalue", "df_constraint"],
+        ["statistic", "pvalue", "df_constraint", "df_denom"],
     )
     if np.isinf(record.errors.df):
-        return TermTests(None, "chi2", None, table)
-    return TermTests(None, "F", None, table.assign(df_denom=int(record.errors.df)))
+        return TermTests(None, "chi2", None, table.drop(columns="df_denom"))
+    return TermTests(None, "F", None, table)
 
 
 def slopes_pvalue(
@@ -115,7 +115,9 @@ def _terms(spec: CountSpec) -> Iterator[tuple[str, str, list[int]]]:
         yield from ((prefix + name, name, found) for name, found in places.items())
 
 
-def _test(record: FitRecord, wald_test: ZeroTest, matrix: Floats) -> tuple[float, float, int]:
+def _test(
+    record: FitRecord, wald_test: ZeroTest, matrix: Floats
+) -> tuple[float, float, int, float]:
     """Test as much of a hypothesis as the held parameters and the constraints leave open."""
     matrix = matrix[~matrix[:, record.held].any(axis=1)]
     if len(matrix):
@@ -125,12 +127,12 @@ def _test(record: FitRecord, wald_test: ZeroTest, matrix: Floats) -> tuple[float
         axes, sizes, _ = np.linalg.svd(left @ null_space(record.constraints[0]), False)
         matrix = axes[:, sizes > _ROUNDING].T @ left
     if not 0 < len(matrix) <= record.errors.df or np.isnan(record.directions).any():
-        return np.nan, np.nan, len(matrix)
+        return np.nan, np.nan, len(matrix), record.errors.df
     rests_on_few = record.errors.n_clusters or record.errors.cov_type == "bootstrap"
     if rests_on_few and _lacks_variance(record, matrix):
-        return np.nan, np.nan, len(matrix)
+        return np.nan, np.nan, len(matrix), record.errors.df
     test: Any = wald_test(matrix)
-    return float(test.statistic), float(test.pvalue), len(matrix)
+    return float(test.statistic), float(test.pvalue), len(matrix), test.df_denom
 
 
 def _lacks_variance(record: FitRecord, matrix: Floats) -> bool:

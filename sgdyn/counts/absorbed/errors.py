@@ -12,18 +12,17 @@ from sgdyn.counts.absorbed.panel import PanelFit
 from sgdyn.counts.absorbed.residuals import Residuals
 from sgdyn.counts.absorbed.spread import Spread
 from sgdyn.counts.fit.jackknife import Jackknife, RowInformation, restore_by_size
-from sgdyn.counts.fit.lone_clusters import RowNoise, find_lone, unseen_moves
+from sgdyn.counts.fit.lone_clusters import ClusterMoves, RowNoise, restore_with_lone
 
 _MOST_LEVERAGE = 0.85  # of a row; one with more has its effect nearly to itself, and adds nothing
 
 
 def cluster_influences(
     fit: PanelFit, with_pairs: bool, clusters: Integers | None, by_leverage: bool
-) -> tuple[Floats, Floats]:
+) -> ClusterMoves:
     """Return each cluster's influence on each count's slopes and dispersion, then the correlations.
 
-    Without `clusters` every observation is one. The result has shape (clusters, estimates).
-    It comes with the `unseen_moves` of any lone clusters, in as many columns.
+    Without `clusters` every observation is one. The moves have a column for each estimate.
     """
     rows = fit.rows
     restored = clusters if by_leverage else None  # the clusters of the jackknife, if there is one
@@ -33,56 +32,52 @@ def cluster_influences(
         sums = cluster_sums(fit, influences, weights * shared, clusters)
         return sums if restored is None else restore_by_size(sums, restored, weights)
 
-    def of_count(position: int) -> tuple[Floats, Floats]:
+    def of_count(position: int) -> ClusterMoves:
         residuals, spread = fit.residuals[position], fit.spreads[position]
         means = residuals.means
         scores = cluster_sums(fit, means.within, means.weights * residuals.values, clusters)
         if restored is not None and len(means.slopes):
-            influences, unseen = _jackknife(fit, position, scores, restored)
+            moves = _jackknife(fit, position, scores, restored)
         else:
-            influences, unseen = scores @ means.inverse, scores[:0]
+            moves = ClusterMoves(scores @ means.inverse, scores[:0], scores[:0])
         if spread.influences is None:
-            return influences, unseen
+            return moves
         of_dispersion = of_moments(spread.influences[None], means.weights)
-        return np.hstack([influences, of_dispersion]), np.pad(unseen, [(0, 0), (0, 1)])
+        padded = (np.pad(each, [(0, 0), (0, 1)]) for each in moves[1:])
+        return ClusterMoves(np.hstack([moves.seen, of_dispersion]), *padded)
 
     parts = rows.each_count(of_count)
     if with_pairs:
         of_pairs = of_moments(fit.correlations.influences, rows.weights)
-        parts.append((of_pairs, of_pairs[:0]))
-    influences, unseen = zip(*parts, strict=True)
-    return np.hstack(influences), block_diag(*unseen)
+        parts.append(ClusterMoves(of_pairs, of_pairs[:0], of_pairs[:0]))
+    seen, unseen, lone = zip(*parts, strict=True)
+    return ClusterMoves(np.hstack(seen), block_diag(*unseen), block_diag(*lone))
 
 
-def _jackknife(
-    fit: PanelFit, position: int, scores: Floats, clusters: Integers
-) -> tuple[Floats, Floats]:
+def _jackknife(fit: PanelFit, position: int, scores: Floats, clusters: Integers) -> ClusterMoves:
     """Return how far each cluster moves one count's slopes, and the moves that this cannot show."""
     residuals, levels = fit.residuals[position], fit.rows.levels
     means, counts = residuals.means, fit.rows.counts[position]
     information = RowInformation(means.within, means.weights * means.fitted)
+
+    def noises() -> list[RowNoise]:
+        nested = levels.nested_in(clusters)
+        crossing = [codes for factor, codes in enumerate(levels.codes) if factor not in nested]
+        noise = RowNoise(
+            scores=means.weights * residuals.values,
+            variances=residuals.squared_weights * fit.spreads[position].row_variances(residuals),
+            squares=residuals.squared_weights * residuals.values**2,
+            regressors=levels.sort(fit.rows.designs[position]),
+            periods=crossing[0] if crossing else None,
+            has_effects=bool(nested),
+        )
+        return [noise]
+
+    def without(cluster: int) -> Floats:
+        return information_of_rows(levels, means, counts, clusters != cluster)
+
     jackknife = Jackknife([information], means.inverse)
-    restored = jackknife.restore(scores, clusters)
-    influences = restored @ means.inverse
-    lones = find_lone(
-        jackknife, clusters, lambda out: information_of_rows(levels, means, counts, clusters != out)
-    )
-    if not lones:
-        return influences, influences[:0]
-    for cluster, _, directions, _ in (lone for lone in lones if lone.is_alone):
-        # The little score that the effects leave it there is no measure of its noise.
-        influences[cluster] -= directions @ restored[cluster] @ directions
-    nested = levels.nested_in(clusters)
-    crossing = [codes for factor, codes in enumerate(levels.codes) if factor not in nested]
-    noise = RowNoise(
-        scores=means.weights * residuals.values,
-        variances=residuals.squared_weights * fit.spreads[position].row_variances(residuals),
-        squares=residuals.squared_weights * residuals.values**2,
-        regressors=levels.sort(fit.rows.designs[position]),
-        periods=crossing[0] if crossing else None,
-        has_effects=bool(nested),
-    )
-    return influences, unseen_moves(lones, jackknife, [noise], clusters)
+    return restore_with_lone(jackknife, scores, clusters, noises, without)[1]
 
 
 def cluster_sums(

@@ -53,8 +53,16 @@ class Jackknife:
     predictors: Sequence[RowInformation]
     inverse: Floats  # of their information, with zeros in the directions that are not estimated
 
-    def restore(self, scores: Floats, codes: Integers) -> Floats:
-        """Restore scores of shape (clusters, coefficients), given each row's cluster."""
+    def sizes(self, codes: Integers) -> Floats:
+        """Return each cluster's share of the rows' curvatures, whatever their regressors."""
+        totals = np.bincount(codes, sum(each.curvatures for each in self.predictors))
+        return totals / totals.sum()
+
+    def restore(self, scores: Floats, codes: Integers, spared: Sequence[int] = ()) -> Floats:
+        """Restore scores of shape (clusters, coefficients), given each row's cluster.
+
+        The caller sets a floor to the `spared` clusters' noise, so they are widened only for size.
+        """
         moves = scores @ self.inverse
         ends = np.cumsum([len(each.design) for each in self.predictors])
         parts = zip(self.predictors, np.split(moves, ends[:-1], axis=1), strict=True)
@@ -73,6 +81,8 @@ class Jackknife:
             return restored
         # An error that rests on a few large clusters is itself noisy, which t on many clusters does
         # not allow for. So those with more than an even share count for more, about as t would.
+        if spared := list(spared):
+            rates[spared] = np.minimum(rates[spared], self.sizes(codes)[spared])
         return restored / (1 - np.clip(rates - 1 / n_clusters, 0, _MOST_EXCESS))[:, None]
 
 

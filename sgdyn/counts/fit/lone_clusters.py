@@ -1,11 +1,10 @@
 """The error of a coefficient that one or a few clusters identify, such as a treated state's.
 
-The fit matches a *lone* cluster exactly in that direction, so its score there is 0, and neither
-a sandwich nor a jackknife sees its noise. It is given the variance of independent rows instead,
-plus whatever more the other clusters show in the same contrast, after Conley and Taber (2011).
-
-Two treated states show only how far they differ, which is often little by chance. The fit absorbs
-half of each one's noise, and so each gets half of that variance: its share of the information.
+A *lone* cluster has some direction of the coefficients to itself, or shares it with only a few. The
+fit matches one treated state exactly, so that neither a sandwich nor a jackknife sees its noise.
+Two show only how far they differ, which is often little by chance. So each is taken to have at
+least the variance of independent rows, plus whatever more the other clusters show in the same
+contrast, after Conley and Taber (2011).
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,12 +17,12 @@ from sgdyn._base.types import Flags, Floats, Integers
 from sgdyn.counts.fit.jackknife import FULL_LEVERAGE, Jackknife
 
 # Absorbed years pass part of a lone cluster's leverage to the others, as much as its share of the
-# events. So any cluster with more leverage than this is examined.
+# events. So with more leverage than this, the effects are fitted again without the cluster.
 _SUSPECT = 0.25
-_ENOUGH_CLUSTERS = 6  # of equal weight; the jackknife of so many holds its level by itself
-# A cluster that leads only through its size is left to the jackknife, since small ones say little
-# about its noise. Its share of a direction must be this many times its share of the rows' weight.
-_BEYOND_SIZE = 2
+_ENOUGH_CLUSTERS = 8  # of equal weight; the jackknife of so many holds its level by itself
+# A cluster that leads only through its size is left to the jackknife, or most small samples would
+# have one. Its odds of a direction's information must be this many times its odds of the weight.
+_BEYOND_SIZE = 1.5
 # A sample of rows clears large data at once, if it shows this share of its due information.
 _SAMPLED_ROWS, _WELL_SPREAD = 4096 * _ENOUGH_CLUSTERS, 0.5
 _CHUNK_CELLS = 2**18  # of a design, multiplied at once so that they stay in the cache
@@ -37,13 +36,21 @@ class Lone(NamedTuple):
 
     cluster: int
     rows: Integers
-    directions: Floats  # shape (any, coefficients); uncorrelated, and of unit information
-    shares: Floats  # the cluster's part of that information
+    axes: Floats  # orthonormal rows, which times the covariance's root are those moves
+    shares: Floats  # the cluster's part of the information along each
 
     @property
     def is_alone(self) -> bool:
         """Whether it has these directions to itself."""
         return bool(self.shares.min() > FULL_LEVERAGE)
+
+
+class ClusterMoves(NamedTuple):
+    """Moves of the coefficients, as rows, whose squares sum to covariances."""
+
+    seen: Floats  # by leaving out each cluster
+    unseen: Floats  # what the lone clusters lack of their due noise; the errors add it to `seen`
+    lone: Floats  # all of their due noise
 
 
 class RowNoise(NamedTuple):
@@ -58,21 +65,20 @@ class RowNoise(NamedTuple):
 
 
 def find_lone(
-    jackknife: Jackknife, codes: Integers, without: Callable[[int], Floats] | None = None
+    jackknife: Jackknife, root: Floats, codes: Integers, without: Callable[[int], Floats] | None
 ) -> list[Lone]:
     """Find the clusters that are alone in some directions, or among few, given each row's cluster.
 
     `without` gives the information when a cluster is left out, if that is less than the other rows'
     part of it because absorbed effects would be fitted again.
     """
-    root = _root(jackknife.inverse)
     if not len(root) or _is_well_spread(jackknife, root, codes):
         return []
     leverages, step = np.zeros(len(codes)), max(_CHUNK_CELLS // len(root), 1)
     for start in range(0, len(codes), step):
         for part in _whitened(jackknife, root, rows := slice(start, start + step)):
             leverages[rows] += np.einsum("kn,kn->n", part, part)
-    sizes = np.bincount(codes, sum(each.curvatures for each in jackknife.predictors))
+    sizes = jackknife.sizes(codes)
     alone: list[Lone] = []
     leading: list[Lone] = []
     for cluster in np.flatnonzero(np.bincount(codes, leverages) > 1 / _ENOUGH_CLUSTERS).tolist():
@@ -81,53 +87,81 @@ def find_lone(
         if without and shares.max() > _SUSPECT:
             shares, axes = np.linalg.eigh(np.eye(len(root)) - root @ without(cluster) @ root.T)
         is_full = shares > FULL_LEVERAGE
-        least = max(1 / _ENOUGH_CLUSTERS, _BEYOND_SIZE * sizes[cluster] / sizes.sum())
+        raised = _BEYOND_SIZE * sizes[cluster]
+        least = max(1 / _ENOUGH_CLUSTERS, raised / (raised + 1 - sizes[cluster]))
         for found, chosen in (alone, is_full), (leading, ~is_full & (shares > least)):
             if chosen.any():
                 found.append(Lone(cluster, members, axes[:, chosen].T, shares[chosen]))
     # Student's t already allows for a sample that has few clusters in all.
-    few = _among_few(leading, min(_ENOUGH_CLUSTERS, np.count_nonzero(sizes) / 2))
-    return [each._replace(directions=each.directions @ root) for each in alone + few]
+    return alone + _among_few(leading, min(_ENOUGH_CLUSTERS, np.count_nonzero(sizes) / 2))
 
 
 def _among_few(leading: Sequence[Lone], enough: float) -> list[Lone]:
-    """Keep the directions, given as unit vectors, that rest on fewer than `enough` clusters.
+    """Keep the axes that rest on fewer than `enough` clusters.
 
     The effective number of clusters is one over the sum of their squared shares, as with
     Herfindahl's index. Only the leading ones add much to that sum.
     """
     if not leading:
         return []
-    axes = np.vstack([each.directions for each in leading])
-    index = sum((each.shares @ (each.directions @ axes.T) ** 2) ** 2 for each in leading)
+    axes = np.vstack([each.axes for each in leading])
+    index = sum((each.shares @ (each.axes @ axes.T) ** 2) ** 2 for each in leading)
     flags = np.split(index > 1 / enough, np.cumsum([len(each.shares) for each in leading])[:-1])
     return [
-        each._replace(directions=each.directions[kept], shares=each.shares[kept])
+        each._replace(axes=each.axes[kept], shares=each.shares[kept])
         for each, kept in zip(leading, flags, strict=True)
         if kept.any()
     ]
 
 
-def unseen_moves(
-    lones: Sequence[Lone], jackknife: Jackknife, noises: Sequence[RowNoise], codes: Integers
-) -> Floats:
-    """Return moves of the coefficients, as rows, whose squares sum to the unseen covariance."""
+def restore_with_lone(
+    jackknife: Jackknife,
+    scores: Floats,
+    codes: Integers,
+    noises: Callable[[], Sequence[RowNoise]],
+    without: Callable[[int], Floats] | None = None,
+) -> tuple[Floats, ClusterMoves]:
+    """Return the clusters' restored scores, and their moves. `without` is as in `find_lone`."""
+    root = _root(jackknife.inverse)
+    lones = find_lone(jackknife, root, codes, without)
+    restored = jackknife.restore(scores, codes, [one.cluster for one in lones if not one.is_alone])
+    seen = restored @ jackknife.inverse
+    unseen, due = [seen[:0]], [seen[:0]]
+    covariances = _due_noise(lones, jackknife, root, noises(), codes) if lones else []
+    for lone, covariance in zip(lones, covariances, strict=True):
+        directions = lone.axes @ root
+        shown = directions @ restored[lone.cluster]
+        if lone.is_alone:
+            # The little score that absorbed effects leave it there is no measure of its noise.
+            seen[lone.cluster] -= shown @ directions
+            shown[:] = 0
+        # Each has its own floor. One for their sum leaves joint tests too little variance.
+        unseen.append(_positive_root(covariance - np.outer(shown, shown)) @ directions)
+        due.append(_positive_root(covariance) @ directions)
+    return restored, ClusterMoves(seen, np.vstack(unseen), np.vstack(due))
+
+
+def _due_noise(
+    lones: Sequence[Lone],
+    jackknife: Jackknife,
+    root: Floats,
+    noises: Sequence[RowNoise],
+    codes: Integers,
+) -> list[Floats]:
+    """Return the covariance that each lone cluster's score should have, along its axes."""
     ends = np.cumsum([len(each.design) for each in jackknife.predictors])
-    covariances = [np.zeros((len(lone.directions),) * 2) for lone in lones]
+    covariances: list[Floats] = [np.zeros((len(lone.axes),) * 2) for lone in lones]
     for (design, curvatures), noise, end in zip(jackknife.predictors, noises, ends, strict=True):
         # The rows' own overdispersion counts, since users fit the Poisson without believing it.
         dispersion = max(noise.squares.sum() / max(noise.variances.sum(), 1e-300), 1)
         noise = noise._replace(variances=noise.variances * dispersion)
         contrasts = [
-            lone.directions[:, end - len(design) : end] @ design[:, lone.rows] for lone in lones
+            lone.axes @ root[:, end - len(design) : end] @ design[:, lone.rows] for lone in lones
         ]
         placebos = _Placebos(lones, contrasts, codes, curvatures, noise)
         for lone, own, covariance in zip(lones, contrasts, covariances, strict=True):
             covariance += own * noise.variances[lone.rows] @ own.T + placebos.excess(own, lone.rows)
-    pairs = zip(lones, covariances, strict=True)
-    return np.vstack(
-        [_positive_root(noise) * np.sqrt(lone.shares) @ lone.directions for lone, noise in pairs]
-    )
+    return covariances
 
 
 class _Placebos:
@@ -152,6 +186,10 @@ class _Placebos:
         has_dummies = dummied.sum() > codes.max() / 2
         self._has_effects = noise.has_effects or has_dummies
         excluded = clusters[~dummied] if has_dummies else clusters
+        # The fit has used up much of any lone cluster's noise, but where most are lone they serve.
+        among_few = [lone.cluster for lone in lones if not lone.is_alone]
+        if len(among_few) <= codes.max() / 2:
+            excluded = np.r_[excluded, among_few]
         self._others = ~np.isin(codes, excluded) & (curvatures > 0)
 
     def excess(self, contrasts: Floats, rows: Integers) -> Floats | float:

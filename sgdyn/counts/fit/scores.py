@@ -1,6 +1,7 @@
 """The middle of the sandwich: how much the rows' scores vary."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -9,7 +10,7 @@ from sgdyn._base.types import Floats
 from sgdyn.counts.fit.clusters import Clusters
 from sgdyn.counts.fit.estimate import Estimate
 from sgdyn.counts.fit.jackknife import Jackknife, RowInformation, restore_by_size
-from sgdyn.counts.fit.lone_clusters import RowNoise, find_lone, unseen_moves
+from sgdyn.counts.fit.lone_clusters import ClusterMoves, RowNoise, restore_with_lone
 from sgdyn.counts.likelihood.blocks import block_diag
 from sgdyn.counts.likelihood.count_likelihood import CountLikelihood, RowTerms
 from sgdyn.counts.likelihood.leverage import inverse_information, leverages, predictor_inverses
@@ -25,7 +26,7 @@ class Scores:
 
     variance: Floats  # of the total score
     jacobian: Floats  # of the total score: the Hessian, or that of two steps' stacked equations
-    lone_moves: Floats | None = None  # what `variance` includes for lone clusters; `unseen_moves`
+    moves: ClusterMoves | None = None  # of the predictors' coefficients, under a jackknife
 
 
 def measure_scores(
@@ -88,21 +89,22 @@ def _clustered_scores(
     slopes, curvatures = np.concatenate(derivatives, axis=-1)
     del derivatives
     # A row whose log-likelihood is convex at the estimate counts as one without information.
-    by_unit, unseen = np.fmax(curvatures / weights, 0, out=curvatures), []
+    by_unit, by_way = np.fmax(curvatures / weights, 0, out=curvatures), []
 
     def restore(scores: Floats, way: csr_array) -> Floats:
         restored, moves = _restore_clusters(fit, basis, slopes, by_unit, scores, way)
-        unseen.append(moves)
-        # These scores make just those moves, so the other parameters' errors stay as they are.
-        return np.vstack([restored, moves @ np.nan_to_num(jacobian).T]) if len(moves) else restored
+        by_way.append(moves)
+        # These scores make just the unseen moves, so the other parameters' errors stay as they are.
+        return np.vstack([restored, moves.unseen @ np.nan_to_num(jacobian).T])
 
-    return Scores(clusters.variance(by_row, restore), jacobian, np.vstack(unseen))
+    variance = clusters.variance(by_row, restore)
+    return Scores(variance, jacobian, ClusterMoves(*map(np.vstack, zip(*by_way, strict=True))))
 
 
 def _restore_clusters(
     fit: Estimate, basis: Floats, slopes: Floats, curvatures: Floats, scores: Floats, way: csr_array
-) -> tuple[Floats, Floats]:
-    """Return one way's scores as a jackknife restores them, and the moves that it cannot see.
+) -> tuple[Floats, ClusterMoves]:
+    """Return one way's scores as a jackknife restores them, and its moves.
 
     `slopes` and `curvatures`, of shape (predictors, rows), are those of one unit of weight. A row
     that stands for several may lie in several clusters, so the jackknife's rows are the entries of
@@ -115,7 +117,18 @@ def _restore_clusters(
         likelihood.predictors,
         likelihood.restrictions,
     )
-    restored, unseen = restore_by_size(scores, codes, weights), [scores[:0]]
+
+    def noises(group: list[int], predictors: list[RowInformation]) -> list[RowNoise]:
+        unit, found = np.broadcast_to(likelihood.sample.unit_weights, way.shape[1])[rows], []
+        for place, (design, information) in zip(group, predictors, strict=True):
+            slope, block = slopes[place, rows], blocks[place].params
+            given = np.linalg.inv(basis[block, block]).T @ design
+            squares = slope**2 * weights * unit
+            found.append(RowNoise(slope * weights, information * unit, squares, given))
+        return found
+
+    restored, seen = restore_by_size(scores, codes, weights), np.zeros_like(scores)
+    unseen, lone, picks = [], [], np.eye(scores.shape[1])
     places = [place for place, design in enumerate(designs) if design is not None]
     for group in [[place] for place in places] if tied is None else [places]:
         columns = np.r_[tuple(blocks[place].params for place in group)]
@@ -126,21 +139,14 @@ def _restore_clusters(
         ]
         hessian = -block_diag(*(each.total() for each in predictors))
         within = None if tied is None else tied[:, columns]
-        inverse = inverse_information(hessian, ~fit.held[columns], within)
-        jackknife = Jackknife(predictors, inverse)
-        restored[:, columns] = jackknife.restore(scores[:, columns], codes)
-        if lones := find_lone(jackknife, codes):
-            unit = np.broadcast_to(likelihood.sample.unit_weights, way.shape[1])[rows]
-            noises = []
-            for place, (design, information) in zip(group, predictors, strict=True):
-                slope, block = slopes[place, rows], blocks[place].params
-                given = np.linalg.inv(basis[block, block]).T @ design
-                squares = slope**2 * weights * unit
-                noises.append(RowNoise(slope * weights, information * unit, squares, given))
-            moves = unseen_moves(lones, jackknife, noises, codes)
-            unseen.append(np.zeros((len(moves), scores.shape[1])))
-            unseen[-1][:, columns] = moves
-    return restored, np.vstack(unseen)
+        jackknife = Jackknife(predictors, inverse_information(hessian, ~fit.held[columns], within))
+        restored[:, columns], moves = restore_with_lone(
+            jackknife, scores[:, columns], codes, partial(noises, group, predictors)
+        )
+        seen[:, columns] = moves.seen
+        unseen.append(moves.unseen @ picks[columns])
+        lone.append(moves.lone @ picks[columns])
+    return restored, ClusterMoves(seen, np.vstack(unseen), np.vstack(lone))
 
 
 def trusting_the_model(fit: Estimate, scores: Scores) -> Floats:

@@ -3,15 +3,12 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import fdtri, fdtridfd
 from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.stats.contrast import ContrastResults
 
 from sgdyn._base.types import Floats
+from sgdyn._base.wald_test import hotelling_df
 from sgdyn.hmm.mle.covariance import Covariance
-
-# The F distribution that stands for Hotelling's has the same critical value at this level.
-_MATCHED_LEVEL = 0.95
 
 
 class Restrictions(LikelihoodModelResults):
@@ -61,11 +58,9 @@ class Restrictions(LikelihoodModelResults):
 def joint_test(gaps: Floats, covariance: Floats, restrictions: int, df: float) -> ContrastResults:
     """Test that some estimated gaps are all 0, by Wald's statistic over its restrictions.
 
-    With a covariance that has `df` degrees of freedom the statistic is about Hotelling's, whose
-    tail is far heavier than the chi-square's once the restrictions are not few beside `df`.
+    The covariance has `df` degrees of freedom.
     """
-    spare = df - restrictions + 1
-    if spare < 1 - 1e-9:
+    if df < restrictions - 1e-9:
         raise ValueError(
             f"A joint test of {restrictions} restrictions needs more firms than that, and these "
             f"estimates rest on about {df + 1:.0f}. Test fewer at once."
@@ -76,9 +71,8 @@ def joint_test(gaps: Floats, covariance: Floats, restrictions: int, df: float) -
     errors = np.sqrt(np.maximum(np.diag(covariance), 1e-300))
     inverse = np.linalg.pinv(covariance / np.outer(errors, errors), 1e-12, hermitian=True)
     statistic = float(gaps / errors @ inverse @ (gaps / errors) / restrictions)
-    critical = fdtri(restrictions, spare, _MATCHED_LEVEL) * df / spare
-    denominator = df if restrictions == 1 else fdtridfd(restrictions, _MATCHED_LEVEL, critical)
-    return ContrastResults(F=statistic, df_num=int(restrictions), df_denom=float(denominator))
+    denominator = hotelling_df(restrictions, df)
+    return ContrastResults(F=statistic, df_num=int(restrictions), df_denom=denominator)
 
 
 def as_wald(test: ContrastResults) -> ContrastResults:

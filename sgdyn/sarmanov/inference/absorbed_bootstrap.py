@@ -79,7 +79,7 @@ class AbsorbedResampler:
             noise = rng.normal(size=len(self.common_errors)) * self.common_errors
             if not isinstance(draw, str):
                 draw[:, self.found.intercepts] += noise
-                # Copies of a cluster that alone identifies a slope all agree, and hide its noise.
+                # Copies of the few clusters that identify a slope agree, and hide their noise.
                 if (moves := self.record.lone_moves) is not None:
                     draw[:, : moves.shape[1]] += rng.normal(size=len(moves)) @ moves
             draws.append(draw)

@@ -13,6 +13,7 @@ from sgdyn.counts.absorbed.panel import PanelDependence, PanelFit
 from sgdyn.counts.absorbed.spread import overdispersion_terms
 from sgdyn.counts.fit.clusters import combine_ways, small_sample_factor
 from sgdyn.counts.fit.dependence import Dependence, measure_dependence
+from sgdyn.counts.fit.lone_clusters import ClusterMoves
 from sgdyn.counts.joint.law import COPULA
 from sgdyn.sarmanov.data.absorbing import intercept_terms
 from sgdyn.sarmanov.data.count_spec import CountSpec
@@ -100,7 +101,7 @@ def record_absorbed(
     held[found.pairs] = slopes_of_pairs == 0
     jacobian = found.jacobian.copy()
     jacobian[found.pairs] /= np.where(slopes_of_pairs, slopes_of_pairs, np.inf)[:, None]
-    covariance, unseen = _covariance(found, errors)
+    covariance, moves = _covariance(found, errors)
     directions = principal_directions(covariance) @ jacobian.T
     common = np.eye(len(params))[found.intercepts] * [
         [each.common_variance**0.5] for each in effects
@@ -108,7 +109,7 @@ def record_absorbed(
     directions = np.vstack([directions, common])
     independent = params.copy()
     independent[found.pairs] = 0
-    return FitRecord(
+    record = FitRecord(
         params=params,
         one_step=free,
         covariance=directions.T @ directions,
@@ -130,8 +131,8 @@ def record_absorbed(
         iterations=max(means.iterations for means in fit.means),
         kkt_residual=sum(means.decrement for means in fit.means),
         n_jobs=n_jobs,
-        lone_moves=unseen @ jacobian.T,
     )
+    return record.with_moves(moves, jacobian) if moves else record
 
 
 def _ways(fit: PanelFit, errors: Covariance) -> list[Integers | None]:
@@ -139,13 +140,13 @@ def _ways(fit: PanelFit, errors: Covariance) -> list[Integers | None]:
     return [*map(fit.rows.levels.sort, errors.ways())] or [None]
 
 
-def _covariance(found: AbsorbedEstimate, errors: Covariance) -> tuple[Floats, Floats]:
-    """Return the covariance of the estimates, and the moves that it includes for lone clusters."""
+def _covariance(found: AbsorbedEstimate, errors: Covariance) -> tuple[Floats, ClusterMoves | None]:
+    """Return the covariance of the estimates, and the clusters' moves under a jackknife."""
     fit, with_pairs = found.fit, bool(found.dependence.curves)
     ways = _ways(fit, errors)
     parts = [cluster_influences(fit, with_pairs, way, errors.by_leverage) for way in ways[:2]]
     parts += [cluster_influences(fit, with_pairs, cells, False) for cells in ways[2:]]
-    sums = [np.vstack([seen, unseen]) if len(unseen) else seen for seen, unseen in parts]
+    sums = [np.vstack([seen, unseen]) if len(unseen) else seen for seen, unseen, _ in parts]
     covariance = combine_ways(sums, errors.by_leverage)
     roots = np.ones(len(covariance))
     for position, (first, spread) in enumerate(zip(found.intercepts, fit.spreads, strict=True)):
@@ -158,7 +159,12 @@ def _covariance(found: AbsorbedEstimate, errors: Covariance) -> tuple[Floats, Fl
             roots[slopes] = np.sqrt(_crossing_factor(fit, position, ways[:2]))
         elif errors.cov_type != "HC0":
             roots[slopes] = np.sqrt(small_sample_factor(*_sample_sizes(fit, position, ways[:2])))
-    return covariance * np.outer(roots, roots), np.vstack([moves for _, moves in parts]) * roots
+    covariance *= np.outer(roots, roots)
+    if not (errors.n_clusters and errors.by_leverage):
+        return covariance, None
+    return covariance, ClusterMoves(
+        *(np.vstack(each) * roots for each in zip(*parts[:2], strict=True))
+    )
 
 
 def _crossing_factor(fit: PanelFit, position: int, ways: list[Integers | None]) -> float:

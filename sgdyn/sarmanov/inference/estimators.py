@@ -51,7 +51,7 @@ class _Estimator(Generic[Found]):
     def record_to_resample(self, errors: Covariance) -> FitRecord:
         """Return the record for a bootstrap of the clusters in `errors`, if there are any.
 
-        No resample shows the noise of a cluster that alone identifies a coefficient, so that is
+        Resamples hide the noise of one or a few clusters that identify a coefficient, so that is
         taken from the default errors for those clusters, whichever kind the fit had.
         """
         record = self.record

@@ -11,8 +11,10 @@ import numpy as np
 from sgdyn._base.saving import State
 from sgdyn._base.types import Flags, Floats
 from sgdyn._base.uncertainty import Uncertainty
+from sgdyn._base.wald_test import hotelling_df
 from sgdyn.counts.fit.estimate import Estimate, estimate, estimate_restricted
 from sgdyn.counts.fit.inference import added_events, one_step, sparse_pairs
+from sgdyn.counts.fit.lone_clusters import ClusterMoves
 from sgdyn.counts.fit.margins import NoOptimum
 from sgdyn.counts.fit.separate import fit_separately
 from sgdyn.counts.fit.tied import Infeasible
@@ -31,6 +33,10 @@ from sgdyn.sarmanov.inference.infinite_limits import (
 DeltaMethod = Callable[[Floats, Floats, Callable[[Floats], Floats]], Uncertainty]
 Constraints = tuple[Floats, Floats]  # R and q, where R params = q
 _LONE_SHARE = 0.1  # of a variance; less than this moves the error by 5%, and is not worth a note
+_LEADING_SHARE = (
+    0.002  # of a variance; clusters with less would be too many to cost a test anything
+)
+_NO_SPREAD = 1e-8  # a hypothesis with less of its own error only repeats the others
 _MOST_DUMMIES = 3  # of one term, named one by one; more are dummies for the clusters themselves
 
 
@@ -63,8 +69,10 @@ class FitRecord:
     n_jobs: int
     constraints: Constraints | None = None
     wholes: Floats | None = None  # for the intervals of alpha; see `Uncertainty`
-    # The part of `directions` that stands in for the noise that a few treated clusters hide
+    # Under a jackknife: the noise due to a few treated clusters, which resampling them cannot show,
+    # and how far each of the most influential clusters moves the parameters
     lone_moves: Floats | None = None
+    leading_moves: Floats | None = None
 
     @property
     def n_free(self) -> int:
@@ -101,6 +109,33 @@ class FitRecord:
             held=self.held & ~fixed,
             constraints=constraints,
         )
+
+    def with_moves(self, moves: ClusterMoves, jacobian: Floats) -> Self:
+        """Keep what later tests need of a jackknife's moves, which `jacobian` makes the user's."""
+        seen = moves.seen @ jacobian.T
+        leading = (seen**2 > _LEADING_SHARE * np.diag(self.covariance)).any(axis=1)
+        return replace(self, lone_moves=moves.lone @ jacobian.T, leading_moves=seen[leading])
+
+    def denominator_df(self, matrix: Floats) -> float:
+        """Return the degrees of freedom of an F test that `matrix` times the parameters is 0.
+
+        An event study's coefficients may rest on few of the clusters. That number is read from how
+        unequally they move the estimates, and matters the more, the more are tested at once.
+        """
+        most = self.errors.df
+        if self.leading_moves is None or np.isnan(self.directions).any():
+            return most
+        moves = self.directions @ matrix.T
+        sizes = np.linalg.norm(moves, axis=0) + 1e-300
+        _, spreads, axes = np.linalg.svd(moves / sizes, full_matrices=False)
+        kept = spreads > _NO_SPREAD
+        if not 1 < (count := int(kept.sum())) <= most:
+            return most
+        standard = self.leading_moves @ (matrix.T / sizes) @ axes[kept].T / spreads[kept]
+        # With q restrictions and n like clusters, these sum to about q (q + 2) / (n + 2).
+        fourth_powers = np.sum(np.sum(standard**2, axis=1) ** 2)
+        n_clusters = count * (count + 2) / max(fourth_powers, 1e-300) - 2
+        return hotelling_df(count, float(np.clip(n_clusters - 1, count, most)))
 
     def state(self) -> State:
         """Return plain data for `from_state`."""
@@ -181,7 +216,6 @@ def record_fit(
     params, jacobian = coordinates.to_natural(x), coordinates.natural_jacobian(x) @ fit.rotation
     scores = errors.scores(data, fit)
     gain, covariance = one_step(fit, scores)
-    unseen = scores.lone_moves if scores else None
     fit.shortcut = None  # it holds arrays as long as the data, which the result should not keep
     step = gain @ solution.point.gradient if solution.binding else np.zeros(len(params))
     sparse = sparse_pairs(likelihood)
@@ -195,7 +229,7 @@ def record_fit(
     natural = jacobian @ covariance @ jacobian.T
     # Rounding can leave the variance of what restrictions hold a little below 0.
     np.fill_diagonal(natural, np.maximum(np.diag(natural), 0))
-    return FitRecord(
+    record = FitRecord(
         params=params,
         one_step=params + jacobian @ step,
         covariance=natural,
@@ -220,8 +254,8 @@ def record_fit(
         limits=limits,
         drift=drift,
         wholes=_whole_variances(likelihood, params) if errors.by_leverage else None,
-        lone_moves=None if unseen is None else unseen @ jacobian.T,
     )
+    return record.with_moves(scores.moves, jacobian) if scores and scores.moves else record
 
 
 def _whole_variances(likelihood: CountLikelihood, params: Floats) -> Floats:

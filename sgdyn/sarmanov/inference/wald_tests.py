@@ -28,6 +28,11 @@ class SpanningContrast(ContrastResults):
         return np.column_stack([both[..., 0].min(axis=0), both[..., 1].max(axis=0)])
 
 
+def matrix_of(restrictions: Any) -> Floats:
+    """Return R, given it alone or with the q of R params = q."""
+    return np.atleast_2d(restrictions[0] if isinstance(restrictions, tuple) else restrictions)
+
+
 def well_conditioned(
     restrictions: Any, directions: Floats, jointly: bool
 ) -> tuple[Any, Floats, Floats]:

@@ -178,7 +178,7 @@ def test_frequency_weights_are_repeated_rows(cov_type):
     assert_allclose(weighted.bse, repeated.bse, rtol=1e-5)
 
 
-def test_default_errors_are_near_the_jackknifes_where_a_firm_dominates():
+def test_default_errors_are_near_the_jackknifes_where_a_firm_dominates(monkeypatch):
     data = scattered(5).query("firm < 15")
     data.loc[data.firm == 0, "a"] *= 8
     slopes = [
@@ -188,7 +188,10 @@ def test_default_errors_are_near_the_jackknifes_where_a_firm_dominates():
     jackknife = np.linalg.norm(np.array(slopes[1:]) - slopes[0].to_numpy(), axis=0)
     fitted = model("a ~ x + z | firm", data, **POISSON)
     plain = fitted.fit(cov_type="cluster", cov_kwds={"groups": "firm"}).bse[1:]
-    assert_allclose(fitted.fit().bse[1:], jackknife, rtol=0.1)
+    with_floor = fitted.fit().bse[1:]
+    monkeypatch.setattr("sgdyn.counts.fit.lone_clusters.find_lone", lambda *_: [])
+    assert_allclose(unfloored := fitted.fit().bse[1:], jackknife, rtol=0.1)
+    assert (with_floor >= unfloored).all()
     assert (plain / jackknife).min() < 0.85
 
 

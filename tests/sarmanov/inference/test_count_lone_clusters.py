@@ -15,15 +15,22 @@ BY_FIRM = {"cov_kwds": {"groups": "firm"}}
 POOLED, ABSORBED = "a ~ x + treat", "a ~ x + treat | firm + year"
 
 
-def placebo(seed, start=0, level=0.3, drift=0.0, n_firms=30, n_years=20, n_treated=1):
-    """The first firms are treated from year `start`, to no effect. Firms differ, and drift."""
+def placebo(seed, start=0, level=0.3, drift=0.0, n_firms=30, n_years=20, n_treated=1, size=1):
+    """The first firms are treated from year `start`, to no effect. Firm 0 has its own `size`."""
     rng = np.random.default_rng(seed)
     firm, year = np.divmod(np.arange(n_firms * n_years), n_years)
     x, walks = rng.normal(size=len(firm)), rng.normal(size=(n_firms, n_years)).cumsum(axis=1)
     index = 1 + 0.3 * x + level * rng.normal(size=n_firms)[firm] + drift * walks.ravel()
-    a, b = rng.poisson(np.exp(index), (2, len(x)))
+    a, b = rng.poisson(np.exp(index) * np.where(firm, 1, size), (2, len(x)))
     treat = 1.0 * (firm < n_treated) * (year >= start)
     return pd.DataFrame({"firm": firm, "year": year, "x": x, "treat": treat, "a": a, "b": b})
+
+
+def event_study(seed, n_treated, n_firms=40):
+    """Fit five leads of a treatment that has no effect, before it or after."""
+    data = placebo(seed, 10, drift=0.05, n_firms=n_firms, n_treated=n_treated)
+    leads = np.where((data.firm < n_treated) & data.year.between(5, 9), data.year - 4, 0)
+    return fit("a ~ C(lead) + treat | firm + year", data.assign(lead=leads))
 
 
 def fit(formula, data, family="poisson", **options):
@@ -48,11 +55,32 @@ def test_a_few_treated_firms_that_agree_still_have_an_error(n_treated, n_firms):
     data = placebo(0, n_firms=n_firms, n_treated=n_treated).assign(a=lambda d: d.a + 5)
     means = data.groupby("firm").a.mean()[n_treated:]
     data.loc[data.treat == 1, "a"] = round(means.mean())
-    # Their scores are 0. Their mean has 1 / n of a firm's variance, of which the fit hides 1 / n.
-    expected = means.std() / means.mean() * np.sqrt(1 / n_treated**2 + 1 / len(means))
+    # Their scores are 0, but their mean has 1 / n of the variance of any other firm's.
+    expected = means.std() / means.mean() * np.sqrt(1 / n_treated + 1 / len(means))
     result = fit("a ~ treat", data)
     assert_allclose(result.bse["treat"], expected, rtol=0.03)
     assert "Identified by one or a few clusters: treat." in notes(result)
+
+
+def test_a_small_treated_firm_does_not_hide_the_noise_of_a_large_one():
+    data = placebo(0, 10, level=0, drift=0.1, n_firms=24, n_treated=2, size=10)
+    alone = fit(ABSORBED, data.assign(treat=data.treat * (data.firm == 0)))
+    assert 0.8 < fit(ABSORBED, data).bse["treat"] / alone.bse["treat"] < 1.25
+
+
+@pytest.mark.parametrize("n_treated", [12, 200])
+def test_a_joint_test_counts_the_clusters_that_it_rests_on(n_treated):
+    result = event_study(0, n_treated, n_firms=400)
+    test = result.wald_test([name for name in result.params.index if "lead" in name])
+    row = result.wald_test_terms().table.loc["C(lead)"]
+    assert_allclose([row.pvalue, row.df_denom], [test.pvalue, test.df_denom])
+    # Hotelling's limit for the firms that inform the leads: the treated, or all if half are
+    df = 11 if n_treated == 12 else 399
+    limit = stats.f.ppf(0.95, 5, df - 4) * df / (df - 4)
+    assert_allclose(stats.f.ppf(0.95, 5, test.df_denom), limit, rtol=0.25)
+    assert result.wald_test("treat").df_denom == 399
+    usual = result.model.fit(cov_type="cluster").wald_test_terms().table
+    assert (usual.df_denom == 399).all()
 
 
 @pytest.mark.parametrize("formula", ["a ~ x", "a ~ x | firm"])
@@ -102,7 +130,7 @@ def test_dummies_for_the_clusters_leave_the_slopes_alone(monkeypatch):
     data, formula = placebo(3, drift=0.1), "a + b ~ x + C(firm)"
     result = fit(formula, data, "negbin")
     assert "a_Intercept, 29 terms of a_C(firm), b_Intercept" in notes(result)
-    monkeypatch.setattr("sgdyn.counts.fit.scores.find_lone", lambda *_: [])
+    monkeypatch.setattr("sgdyn.counts.fit.lone_clusters.find_lone", lambda *_: [])
     others = ["a_x", "b_x", "a_alpha", "omega_a_b"]
     assert_allclose(result.bse[others], fit(formula, data, "negbin").bse[others], rtol=1e-6)
 
@@ -114,13 +142,11 @@ def test_the_usual_errors_are_statsmodels():
 
 
 def test_a_regressor_of_many_clusters_gets_no_note():
-    data = placebo(5).assign(treat=lambda d: 1.0 * (d.firm < 10) * (d.year >= 10))
+    data = placebo(5).assign(treat=lambda d: 1.0 * (d.firm < 15) * (d.year >= 10))
     assert "a few clusters" not in notes(fit(POOLED, data)) + notes(fit(ABSORBED, data))
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:With .* clusters")
-@pytest.mark.parametrize(
+DESIGNS = pytest.mark.parametrize(
     ("formula", "start", "drift"),
     [
         (POOLED, 0, 0.0),
@@ -129,10 +155,45 @@ def test_a_regressor_of_many_clusters_gets_no_note():
         (POOLED + " + C(firm) + C(year)", 10, 0.1),
     ],
 )
-@pytest.mark.parametrize(("n_treated", "n_firms"), [(1, 30), (2, 24), (3, 24)])
-def test_a_placebo_is_rejected_no_more_than_it_should_be(formula, start, drift, n_treated, n_firms):
-    design = {"drift": drift, "n_firms": n_firms, "n_treated": n_treated}
-    fits = (fit(formula, placebo(seed, start, **design)) for seed in range(1000))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:With 30 clusters")
+@DESIGNS
+def test_a_placebo_is_rejected_no_more_than_it_should_be(formula, start, drift):
+    fits = (fit(formula, placebo(seed, start, drift=drift)) for seed in range(1000))
     share = np.mean([each.pvalues["treat"] < 0.05 for each in fits])
     print(f"rejected in {share:.1%}")
     assert 0.01 < share < 0.067  # 2.5 standard errors above 5%
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:With .* clusters")
+@DESIGNS
+@pytest.mark.parametrize(("n_treated", "n_firms"), [(2, 24), (3, 50)])
+def test_nor_is_that_of_a_few_firms(formula, start, drift, n_treated, n_firms):
+    design = {"drift": drift, "n_firms": n_firms, "n_treated": n_treated}
+    fits = (fit(formula, placebo(seed, start, **design)) for seed in range(1000))
+    rows = [(each.params["treat"], each.bse["treat"], each.pvalues["treat"]) for each in fits]
+    estimates, errors, pvalues = np.transpose(rows)
+    share, width = np.mean(pvalues < 0.05), np.median(errors) / estimates.std()
+    print(f"rejected in {share:.1%}; the median error is {width:.2f} times the true one")
+    assert share < 0.067
+    assert width < np.sqrt(2)  # what the jackknife of two firms gives on average
+
+
+@pytest.mark.slow
+def test_nor_where_one_of_two_treated_firms_is_large():
+    panels = (placebo(seed, 10, 0, 0.1, 24, n_treated=2, size=10) for seed in range(1000))
+    share = np.mean([fit(ABSORBED, data).pvalues["treat"] < 0.05 for data in panels])
+    print(f"rejected in {share:.1%}")
+    assert 0.01 < share < 0.067
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_treated", [3, 5, 6, 10, 20])
+def test_nor_are_parallel_trends(n_treated):
+    tables = (event_study(seed, n_treated).wald_test_terms().table for seed in range(1000))
+    share = np.mean([table.pvalue["C(lead)"] < 0.05 for table in tables])
+    print(f"rejected in {share:.1%}")
+    assert share < 0.067
