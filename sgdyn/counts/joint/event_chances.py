@@ -29,7 +29,9 @@ MOST_INTEGRALS = 2_000_000  # the same, under a copula of three or more counts
 _MOST_BOXES_AT_ONCE = 4_000_000  # bounds the memory of one batch of rows
 _BOXES_PER_BATCH = 2**15  # these stay in the cache, and move the progress bar
 _JETS_PER_BATCH = 2**12  # the same for their jets, which have up to 57 numbers each
-_LEAST_SHARE = 1e-12  # of an event's chance; smaller boxes add nothing to its derivatives
+# Of an event's chance. Smaller boxes are left out of its derivatives, which then jump from row to
+# row by too little to keep a grid from settling.
+_LEAST_SHARE = 1e-15
 _TERMS_PER_SUM = 300  # about the most that `range_weights` takes of a smooth function
 _PANEL_DEVIATIONS = 8.0  # no bump is narrower than a standard deviation; see `range_weights`
 # A sum leaves out 1e-14, which would cost a chance below this its eighth digit. It is then summed

@@ -53,6 +53,22 @@ def test_four_varying_predictors_get_what_each_row_would_alone(options, monkeypa
         assert_allclose(values, expected, rtol, atol)
 
 
+def test_an_all_but_certain_event_settles_on_a_grid(monkeypatch):
+    fit, surfaces = fitted(kernel="laplace", inflation_formula="v + w"), []
+    on_sparse_grid = across_rows.on_sparse_grid
+
+    def recorded(*arguments):
+        surfaces.append(on_sparse_grid(*arguments))
+        return surfaces[-1]
+
+    monkeypatch.setattr(across_rows, "on_sparse_grid", recorded)
+    below = fit.get_prediction(which="event", event="a + b < 20")
+    assert [surface is not None for surface in surfaces] == [True]
+    beyond = fit.get_prediction(which="event", event="a + b >= 20")
+    assert_allclose(below.predicted + beyond.predicted, 1, atol=2e-10, rtol=0)
+    assert_allclose(below.se, beyond.se, atol=1e-10, rtol=0)
+
+
 def test_grouped_tables_do_not_blur_the_errors_of_effects_on_a_correlation():
     fit = fitted(500.0, 300, family="gamma_count", kernel="gaussian_copula")
     data = pd.DataFrame({"x": [-0.3, 0.3], "z": 0.0})
