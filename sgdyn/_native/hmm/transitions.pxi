@@ -158,6 +158,8 @@ cdef class Tables(Transitions):
 
     cdef inline bint has_one_matrix(self, Py_ssize_t tile) noexcept nogil:
         """Tell whether a tile's cells are all of one period, as most are where firms are many."""
+        if self.shared:
+            return True
         cdef const int32_t* matrix = &self.matrix_of_cell[tile * LANES]
         cdef int32_t differences = 0
         cdef Py_ssize_t lane

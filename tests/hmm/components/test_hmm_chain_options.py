@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from chain_reference import CHAINS, CIRCLE, Chain, build, marginals
 from numpy.testing import assert_allclose, assert_array_equal
 from options_reference import check_derivatives, coverage_by_kind, heights
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 from scipy.stats import norm
 
 each_chain = pytest.mark.parametrize("options", CHAINS.values(), ids=CHAINS)
@@ -48,6 +48,18 @@ def test_rows_that_defy_the_mask_by_far_keep_their_exact_likelihood(name):
     frame["y"] = 120 - frame.y
     model = build(frame, **CHAINS[name])
     check_against_enumeration(chain, frame, model, chain.params(model, frame))
+
+
+def test_em_counts_the_moves_of_rows_that_defy_the_mask():
+    chain, frame, _, _ = simulated(CHAINS["mask"], 19, 4, apart=60, gaps=0)
+    frame["y"] = 120 - frame.y
+    model, expected = build(frame, **CHAINS["mask"]), np.zeros((3, 3))
+    for _, firm in frame.groupby("id"):
+        paths, logs = chain.enumerate(firm, frame.time.max())
+        np.add.at(expected, (paths[:, :-1], paths[:, 1:]), softmax(logs)[:, None])
+    engine = model.observed.likelihood.engine()
+    assert engine.set(model._values(chain.params(model, frame)))
+    assert_allclose(engine.expect()[1][3:12], expected.ravel(), atol=1e-9)
 
 
 def test_a_long_series_wins_back_a_group_that_underflowed():
