@@ -62,9 +62,9 @@ def test_an_all_but_certain_event_settles_on_a_grid(monkeypatch):
         return surfaces[-1]
 
     monkeypatch.setattr(across_rows, "on_sparse_grid", recorded)
-    below = fit.get_prediction(which="event", event="a + b < 20")
+    below = fit.get_prediction(which="event", event="a + b < 30")
     assert [surface is not None for surface in surfaces] == [True]
-    beyond = fit.get_prediction(which="event", event="a + b >= 20")
+    beyond = fit.get_prediction(which="event", event="a + b >= 30")
     assert_allclose(below.predicted + beyond.predicted, 1, atol=2e-10, rtol=0)
     assert_allclose(below.se, beyond.se, atol=1e-10, rtol=0)
 
