@@ -126,8 +126,10 @@ def _test(
         left = matrix / np.linalg.norm(matrix, axis=1, keepdims=True)
         axes, sizes, _ = np.linalg.svd(left @ null_space(record.constraints[0]), False)
         matrix = axes[:, sizes > _ROUNDING].T @ left
-    if not 0 < len(matrix) <= record.errors.df or np.isnan(record.directions).any():
+    if not len(matrix) or np.isnan(record.directions).any():
         return np.nan, np.nan, len(matrix), record.errors.df
+    if record.errors.n_clusters and len(matrix) > (df := record.hypothesis_df(matrix)[1]):
+        return np.nan, np.nan, len(matrix), df
     rests_on_few = record.errors.n_clusters or record.errors.cov_type == "bootstrap"
     if rests_on_few and _lacks_variance(record, matrix):
         return np.nan, np.nan, len(matrix), record.errors.df

@@ -39,7 +39,7 @@ def cluster_influences(
         if restored is not None and len(means.slopes):
             moves = _jackknife(fit, position, scores, restored)
         else:
-            moves = ClusterMoves(scores @ means.inverse, scores[:0], scores[:0])
+            moves = ClusterMoves(scores @ means.inverse, *[scores[:0]] * 3)
         if spread.influences is None:
             return moves
         of_dispersion = of_moments(spread.influences[None], means.weights)
@@ -49,9 +49,9 @@ def cluster_influences(
     parts = rows.each_count(of_count)
     if with_pairs:
         of_pairs = of_moments(fit.correlations.influences, rows.weights)
-        parts.append(ClusterMoves(of_pairs, of_pairs[:0], of_pairs[:0]))
-    seen, unseen, lone = zip(*parts, strict=True)
-    return ClusterMoves(np.hstack(seen), block_diag(*unseen), block_diag(*lone))
+        parts.append(ClusterMoves(of_pairs, *[of_pairs[:0]] * 3))
+    seen, *others = zip(*parts, strict=True)
+    return ClusterMoves(np.hstack(seen), *(block_diag(*each) for each in others))
 
 
 def _jackknife(fit: PanelFit, position: int, scores: Floats, clusters: Integers) -> ClusterMoves:

@@ -51,6 +51,7 @@ class ClusterMoves(NamedTuple):
     seen: Floats  # by leaving out each cluster
     unseen: Floats  # what the lone clusters lack of their due noise; the errors add it to `seen`
     lone: Floats  # all of their due noise
+    model: Floats  # the covariance of independent rows that follow the model
 
 
 class RowNoise(NamedTuple):
@@ -138,7 +139,7 @@ def restore_with_lone(
         # Each has its own floor. One for their sum leaves joint tests too little variance.
         unseen.append(_positive_root(covariance - np.outer(shown, shown)) @ directions)
         due.append(_positive_root(covariance) @ directions)
-    return restored, ClusterMoves(seen, np.vstack(unseen), np.vstack(due))
+    return restored, ClusterMoves(seen, np.vstack(unseen), np.vstack(due), root)
 
 
 def _due_noise(

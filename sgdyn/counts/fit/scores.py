@@ -1,5 +1,6 @@
 """The middle of the sandwich: how much the rows' scores vary."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -26,7 +27,7 @@ class Scores:
 
     variance: Floats  # of the total score
     jacobian: Floats  # of the total score: the Hessian, or that of two steps' stacked equations
-    moves: ClusterMoves | None = None  # of the predictors' coefficients, under a jackknife
+    moves: Sequence[ClusterMoves] = ()  # of the coefficients, in each way of a jackknife
 
 
 def measure_scores(
@@ -97,8 +98,7 @@ def _clustered_scores(
         # These scores make just the unseen moves, so the other parameters' errors stay as they are.
         return np.vstack([restored, moves.unseen @ np.nan_to_num(jacobian).T])
 
-    variance = clusters.variance(by_row, restore)
-    return Scores(variance, jacobian, ClusterMoves(*map(np.vstack, zip(*by_way, strict=True))))
+    return Scores(clusters.variance(by_row, restore), jacobian, by_way)
 
 
 def _restore_clusters(
@@ -128,7 +128,7 @@ def _restore_clusters(
         return found
 
     restored, seen = restore_by_size(scores, codes, weights), np.zeros_like(scores)
-    unseen, lone, picks = [], [], np.eye(scores.shape[1])
+    others, picks = [], np.eye(scores.shape[1])
     places = [place for place, design in enumerate(designs) if design is not None]
     for group in [[place] for place in places] if tied is None else [places]:
         columns = np.r_[tuple(blocks[place].params for place in group)]
@@ -144,9 +144,8 @@ def _restore_clusters(
             jackknife, scores[:, columns], codes, partial(noises, group, predictors)
         )
         seen[:, columns] = moves.seen
-        unseen.append(moves.unseen @ picks[columns])
-        lone.append(moves.lone @ picks[columns])
-    return restored, ClusterMoves(seen, np.vstack(unseen), np.vstack(lone))
+        others.append([each @ picks[columns] for each in moves[1:]])
+    return restored, ClusterMoves(seen, *map(np.vstack, zip(*others, strict=True)))
 
 
 def trusting_the_model(fit: Estimate, scores: Scores) -> Floats:

@@ -132,7 +132,7 @@ def record_absorbed(
         kkt_residual=sum(means.decrement for means in fit.means),
         n_jobs=n_jobs,
     )
-    return record.with_moves(moves, jacobian) if moves else record
+    return record.with_moves(moves, jacobian)
 
 
 def _ways(fit: PanelFit, errors: Covariance) -> list[Integers | None]:
@@ -140,13 +140,13 @@ def _ways(fit: PanelFit, errors: Covariance) -> list[Integers | None]:
     return [*map(fit.rows.levels.sort, errors.ways())] or [None]
 
 
-def _covariance(found: AbsorbedEstimate, errors: Covariance) -> tuple[Floats, ClusterMoves | None]:
-    """Return the covariance of the estimates, and the clusters' moves under a jackknife."""
+def _covariance(found: AbsorbedEstimate, errors: Covariance) -> tuple[Floats, list[ClusterMoves]]:
+    """Return the covariance of the estimates, and the moves in each way of a jackknife."""
     fit, with_pairs = found.fit, bool(found.dependence.curves)
     ways = _ways(fit, errors)
     parts = [cluster_influences(fit, with_pairs, way, errors.by_leverage) for way in ways[:2]]
     parts += [cluster_influences(fit, with_pairs, cells, False) for cells in ways[2:]]
-    sums = [np.vstack([seen, unseen]) if len(unseen) else seen for seen, unseen, _ in parts]
+    sums = [np.vstack([seen, unseen]) if len(unseen) else seen for seen, unseen, *_ in parts]
     covariance = combine_ways(sums, errors.by_leverage)
     roots = np.ones(len(covariance))
     for position, (first, spread) in enumerate(zip(found.intercepts, fit.spreads, strict=True)):
@@ -160,11 +160,8 @@ def _covariance(found: AbsorbedEstimate, errors: Covariance) -> tuple[Floats, Cl
         elif errors.cov_type != "HC0":
             roots[slopes] = np.sqrt(small_sample_factor(*_sample_sizes(fit, position, ways[:2])))
     covariance *= np.outer(roots, roots)
-    if not (errors.n_clusters and errors.by_leverage):
-        return covariance, None
-    return covariance, ClusterMoves(
-        *(np.vstack(each) * roots for each in zip(*parts[:2], strict=True))
-    )
+    restored = parts[:2] if errors.n_clusters and errors.by_leverage else []
+    return covariance, [way._replace(lone=way.lone * roots) for way in restored]
 
 
 def _crossing_factor(fit: PanelFit, position: int, ways: list[Integers | None]) -> float:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -22,6 +22,12 @@ from sgdyn.counts.likelihood.count_likelihood import CountLikelihood
 from sgdyn.sarmanov.data.count_data import MAXITER, CountData
 from sgdyn.sarmanov.data.count_spec import CountSpec
 from sgdyn.sarmanov.inference.covariance import Covariance
+from sgdyn.sarmanov.inference.effective_clusters import (
+    Way,
+    describe_way,
+    effective_clusters,
+    independent_restrictions,
+)
 from sgdyn.sarmanov.inference.infinite_limits import (
     Limit,
     capped_intercepts,
@@ -33,10 +39,6 @@ from sgdyn.sarmanov.inference.infinite_limits import (
 DeltaMethod = Callable[[Floats, Floats, Callable[[Floats], Floats]], Uncertainty]
 Constraints = tuple[Floats, Floats]  # R and q, where R params = q
 _LONE_SHARE = 0.1  # of a variance; less than this moves the error by 5%, and is not worth a note
-_LEADING_SHARE = (
-    0.002  # of a variance; clusters with less would be too many to cost a test anything
-)
-_NO_SPREAD = 1e-8  # a hypothesis with less of its own error only repeats the others
 _MOST_DUMMIES = 3  # of one term, named one by one; more are dummies for the clusters themselves
 
 
@@ -70,9 +72,9 @@ class FitRecord:
     constraints: Constraints | None = None
     wholes: Floats | None = None  # for the intervals of alpha; see `Uncertainty`
     # Under a jackknife: the noise due to a few treated clusters, which resampling them cannot show,
-    # and how far each of the most influential clusters moves the parameters
+    # and what joint tests need to count the clusters that they rest on
     lone_moves: Floats | None = None
-    leading_moves: Floats | None = None
+    ways: Sequence[Way] = ()
 
     @property
     def n_free(self) -> int:
@@ -110,32 +112,31 @@ class FitRecord:
             constraints=constraints,
         )
 
-    def with_moves(self, moves: ClusterMoves, jacobian: Floats) -> Self:
+    def with_moves(self, moves: Sequence[ClusterMoves], jacobian: Floats) -> Self:
         """Keep what later tests need of a jackknife's moves, which `jacobian` makes the user's."""
-        seen = moves.seen @ jacobian.T
-        leading = (seen**2 > _LEADING_SHARE * np.diag(self.covariance)).any(axis=1)
-        return replace(self, lone_moves=moves.lone @ jacobian.T, leading_moves=seen[leading])
+        if not moves or not np.isfinite(self.directions).all():
+            return self
+        lone = np.vstack([way.lone for way in moves]) @ jacobian.T
+        return replace(self, lone_moves=lone, ways=[describe_way(way, jacobian) for way in moves])
+
+    def hypothesis_df(self, matrix: Floats) -> tuple[int, float]:
+        """Count the restrictions in a hypothesis, and the clusters that they rest on, less one."""
+        count = independent_restrictions(np.nan_to_num(self.directions), matrix).shape[1]
+        if count < 2 or not self.ways:
+            return count, self.errors.df
+        return count, min(effective_clusters(self.ways, matrix) - 1, self.errors.df)
 
     def denominator_df(self, matrix: Floats) -> float:
-        """Return the degrees of freedom of an F test that `matrix` times the parameters is 0.
-
-        An event study's coefficients may rest on few of the clusters. That number is read from how
-        unequally they move the estimates, and matters the more, the more are tested at once.
-        """
-        most = self.errors.df
-        if self.leading_moves is None or np.isnan(self.directions).any():
-            return most
-        moves = self.directions @ matrix.T
-        sizes = np.linalg.norm(moves, axis=0) + 1e-300
-        _, spreads, axes = np.linalg.svd(moves / sizes, full_matrices=False)
-        kept = spreads > _NO_SPREAD
-        if not 1 < (count := int(kept.sum())) <= most:
-            return most
-        standard = self.leading_moves @ (matrix.T / sizes) @ axes[kept].T / spreads[kept]
-        # With q restrictions and n like clusters, these sum to about q (q + 2) / (n + 2).
-        fourth_powers = np.sum(np.sum(standard**2, axis=1) ** 2)
-        n_clusters = count * (count + 2) / max(fourth_powers, 1e-300) - 2
-        return hotelling_df(count, float(np.clip(n_clusters - 1, count, most)))
+        """Return the degrees of freedom of an F test of `matrix` times the parameters."""
+        count, df = self.hypothesis_df(matrix)
+        if count < 2 or not self.ways:
+            return df
+        if df < count:
+            raise ValueError(
+                f"A joint test of {count} restrictions needs more clusters than that, and these "
+                f"estimates rest on about {df + 1:.0f}. Test fewer at once."
+            )
+        return hotelling_df(count, df)
 
     def state(self) -> State:
         """Return plain data for `from_state`."""
@@ -255,7 +256,7 @@ def record_fit(
         drift=drift,
         wholes=_whole_variances(likelihood, params) if errors.by_leverage else None,
     )
-    return record.with_moves(scores.moves, jacobian) if scores and scores.moves else record
+    return record.with_moves(scores.moves if scores else (), jacobian)
 
 
 def _whole_variances(likelihood: CountLikelihood, params: Floats) -> Floats:

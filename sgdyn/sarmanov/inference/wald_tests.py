@@ -30,7 +30,14 @@ class SpanningContrast(ContrastResults):
 
 def matrix_of(restrictions: Any) -> Floats:
     """Return R, given it alone or with the q of R params = q."""
-    return np.atleast_2d(restrictions[0] if isinstance(restrictions, tuple) else restrictions)
+    given = restrictions[0] if isinstance(restrictions, tuple) else restrictions
+    try:
+        matrix = np.atleast_2d(np.asarray_chkfinite(given, float))
+    except (TypeError, ValueError):
+        raise ValueError(
+            "Give hypotheses as text, a list of texts, a matrix R of finite numbers, or (R, q)."
+        ) from None
+    return matrix
 
 
 def well_conditioned(

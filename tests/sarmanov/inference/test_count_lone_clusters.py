@@ -26,10 +26,11 @@ def placebo(seed, start=0, level=0.3, drift=0.0, n_firms=30, n_years=20, n_treat
     return pd.DataFrame({"firm": firm, "year": year, "x": x, "treat": treat, "a": a, "b": b})
 
 
-def event_study(seed, n_treated, n_firms=40):
-    """Fit five leads of a treatment that has no effect, before it or after."""
-    data = placebo(seed, 10, drift=0.05, n_firms=n_firms, n_treated=n_treated)
-    leads = np.where((data.firm < n_treated) & data.year.between(5, 9), data.year - 4, 0)
+def event_study(seed, n_treated, n_firms=40, n_leads=5):
+    """Fit some leads of a treatment that has no effect, before it or after."""
+    data = placebo(seed, 15, drift=0.05, n_firms=n_firms, n_treated=n_treated)
+    leads = (15 - data.year).where((data.firm < n_treated) & (data.year >= 15 - n_leads), 0)
+    leads = leads.clip(lower=0)
     return fit("a ~ C(lead) + treat | firm + year", data.assign(lead=leads))
 
 
@@ -81,6 +82,29 @@ def test_a_joint_test_counts_the_clusters_that_it_rests_on(n_treated):
     assert result.wald_test("treat").df_denom == 399
     usual = result.model.fit(cov_type="cluster").wald_test_terms().table
     assert (usual.df_denom == 399).all()
+
+
+def test_more_restrictions_than_treated_firms_are_refused():
+    result = event_study(0, 9, n_firms=400, n_leads=12)
+    assert np.isnan(result.wald_test_terms().table.pvalue["C(lead)"])
+    with pytest.raises(ValueError, match=r"12 restrictions needs more clusters.*about (8|9|10)\."):
+        result.wald_test([name for name in result.params.index if "lead" in name])
+
+
+def test_two_ways_count_their_clusters_apart():
+    data = placebo(8, level=0, n_years=30)
+    data[list("pqrs")] = np.random.default_rng(0).normal(size=(len(data), 4))
+    model = sgdyn.SarmanovCount.from_formula("a ~ x + p + q + r + s", data, family="poisson")
+    fits = (model.fit(cov_kwds={"groups": way}) for way in ("firm", "year", ["firm", "year"]))
+    *apart, both = (each.wald_test(np.eye(6, dtype=object)[1:]).df_denom for each in fits)
+    assert both == pytest.approx(min(apart))
+    assert both > 8
+
+
+@pytest.mark.parametrize("given", [{"x": 0}, ("x = 0", "treat = 0"), [[0, np.nan, 1]]])
+def test_other_kinds_of_hypothesis_are_refused(given):
+    with pytest.raises(ValueError, match="Give hypotheses as text"):
+        fit(POOLED, placebo(0)).wald_test(given)
 
 
 @pytest.mark.parametrize("formula", ["a ~ x", "a ~ x | firm"])
@@ -191,9 +215,11 @@ def test_nor_where_one_of_two_treated_firms_is_large():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("n_treated", [3, 5, 6, 10, 20])
-def test_nor_are_parallel_trends(n_treated):
-    tables = (event_study(seed, n_treated).wald_test_terms().table for seed in range(1000))
-    share = np.mean([table.pvalue["C(lead)"] < 0.05 for table in tables])
-    print(f"rejected in {share:.1%}")
-    assert share < 0.067
+@pytest.mark.parametrize("n_treated", [3, 6, 8, 12, 20])
+@pytest.mark.parametrize(("n_leads", "n_firms"), [(5, 40), (11, 40), (11, 200)])
+def test_nor_are_parallel_trends(n_treated, n_leads, n_firms):
+    fits = (event_study(seed, n_treated, n_firms, n_leads) for seed in range(400))
+    pvalues = np.array([each.wald_test_terms().table.pvalue["C(lead)"] for each in fits])
+    share = np.mean(pvalues < 0.05)
+    print(f"rejected in {share:.1%}, and refused in {np.isnan(pvalues).mean():.0%}")
+    assert share < 0.077  # 2.5 standard errors above 5%
