@@ -59,7 +59,8 @@ from sgdyn.sarmanov.predict.targets import find_targets
 from sgdyn.sarmanov.report import count_plots
 from sgdyn.sarmanov.report.correlation_plot import plot_correlation
 from sgdyn.sarmanov.report.count_columns import count_columns
-from sgdyn.sarmanov.report.count_summary import Findings, summarize
+from sgdyn.sarmanov.report.count_findings import Findings
+from sgdyn.sarmanov.report.count_summary import summarize
 from sgdyn.sarmanov.term_tests import TermTests, slopes_pvalue, term_tests
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from sgdyn._base.tables.estimates import estimates_frame
 from sgdyn._base.wording import counted
 from sgdyn.counts.joint.law import COPULA
 from sgdyn.sarmanov.report.count_findings import Findings
-from sgdyn.sarmanov.report.count_summary import coefficient_frame, count_frame, roles
+from sgdyn.sarmanov.report.count_frames import coefficient_frame, count_frame, roles
 
 _FAMILIES = {
     "poisson": "Poisson",
