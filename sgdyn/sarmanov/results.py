@@ -183,16 +183,22 @@ class SarmanovResults(Results, kind="sarmanov"):
 
     @property
     def llr_pvalue(self) -> float:
-        """The p-value of `llr`, which tests that no regressor matters; NaN if there is none.
+        """The p-value of the test that no regressor matters; NaN if there is none.
 
-        With weights, clusters, constraints or absorbed effects that ratio is not chi-squared, so
-        this is then the p-value of the Wald test that all slopes are 0.
+        After nonrobust errors it is that of `llr`. After robust ones it is the larger of that and
+        the Wald test's that all slopes are 0. With weights, clusters, constraints or absorbed
+        effects the ratio is not chi-squared, so it is the Wald test's alone.
         """
         spec, record = self._spec, self._record
-        if not self._has_likelihood_ratio:
-            return slopes_pvalue(*self._for_term_tests(), lambda: self.model.observed.rows)
-        df = record.n_free - len(spec.parameters.blocks)
-        return float(chdtrc(df, np.maximum(self.llr, 0))) if df else np.nan
+        # The ratio rejects too often if the family's variance is too small, and the Wald test if
+        # the rows are few. So both must reject, where both apply.
+        pvalues = []
+        if self._has_likelihood_ratio:
+            df = record.n_free - len(spec.parameters.blocks)
+            pvalues.append(chdtrc(df, np.maximum(self.llr, 0)) if df else np.nan)
+        if not (self._has_likelihood_ratio and record.errors.trusts_model):
+            pvalues.append(slopes_pvalue(*self._for_term_tests(), lambda: self.model.observed.rows))
+        return float(np.max(pvalues))
 
     @property
     def _has_likelihood_ratio(self) -> bool:
@@ -815,7 +821,8 @@ class SarmanovResults(Results, kind="sarmanov"):
 
     def _fit_facts(self) -> dict[str, float]:
         facts = {"Log-likelihood": self.llf, "LL-Null": self.llnull}
-        if self._has_likelihood_ratio and np.isfinite(self.llr_pvalue):
+        is_ratio_alone = self._has_likelihood_ratio and self._record.errors.trusts_model
+        if is_ratio_alone and np.isfinite(self.llr_pvalue):
             facts["LLR p-value"] = self.llr_pvalue
         facts |= {"AIC": self.aic, "BIC": self.bic}
         test = self.test_independence() if self._spec.pairs else None

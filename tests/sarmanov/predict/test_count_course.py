@@ -91,6 +91,26 @@ def test_the_ratio_and_the_terms_match_statsmodels(data):
     assert "g:x" in str(found)
 
 
+@pytest.mark.parametrize("counts", ["a", "a + b"])
+def test_overdispersion_does_not_make_idle_regressors_matter(counts):
+    rng = np.random.default_rng(3)
+    pvalues = []
+    for _ in range(100):
+        draws = rng.poisson(5 * rng.lognormal(size=(300, 1)), (300, 2))
+        sample = pd.DataFrame(draws, columns=["a", "b"]).assign(x=rng.normal(size=300))
+        fit = SarmanovCount.from_formula(f"{counts} ~ x", sample, family="poisson").fit()
+        pvalues.append(fit.llr_pvalue)
+    assert np.mean(np.less(pvalues, 0.05)) <= 0.12  # 5% and three standard errors
+    assert "LLR p-value" not in str(fit.summary())
+
+
+def test_after_robust_errors_the_ratio_and_the_wald_test_must_both_reject(data):
+    model = SarmanovCount.from_formula("a ~ z", data, family="poisson")
+    fit, ratio = model.fit(), smf.poisson("a ~ z", data).fit(disp=0, tol=1e-12).llr_pvalue
+    assert_allclose(fit.llr_pvalue, max(ratio, fit.pvalues["z"]), rtol=1e-6)
+    assert "LLR p-value" in str(model.fit(cov_type="nonrobust").summary())
+
+
 def test_each_count_has_its_own_log_likelihood(data):
     fit = SarmanovCount.from_formula("a + b ~ x", data, family="poisson").fit()
     expected = [smf.poisson(f"{count} ~ x", data).fit(disp=0).llf for count in "ab"]
