@@ -196,7 +196,7 @@ class SarmanovResults(Results, kind="sarmanov"):
         if self._has_likelihood_ratio:
             df = record.n_free - len(spec.parameters.blocks)
             pvalues.append(chdtrc(df, np.maximum(self.llr, 0)) if df else np.nan)
-        if not (self._has_likelihood_ratio and record.errors.trusts_model):
+        if not self._trusts_likelihood_ratio:
             pvalues.append(slopes_pvalue(*self._for_term_tests(), lambda: self.model.observed.rows))
         return float(np.max(pvalues))
 
@@ -205,6 +205,10 @@ class SarmanovResults(Results, kind="sarmanov"):
         spec, record = self._spec, self._record
         is_plain = self._estimator.has_likelihood and not spec.weighted
         return is_plain and not (record.errors.n_clusters or record.constraints)
+
+    @property
+    def _trusts_likelihood_ratio(self) -> bool:
+        return self._has_likelihood_ratio and self._record.errors.trusts_model
 
     @property
     def prsquared(self) -> float:
@@ -821,8 +825,7 @@ class SarmanovResults(Results, kind="sarmanov"):
 
     def _fit_facts(self) -> dict[str, float]:
         facts = {"Log-likelihood": self.llf, "LL-Null": self.llnull}
-        is_ratio_alone = self._has_likelihood_ratio and self._record.errors.trusts_model
-        if is_ratio_alone and np.isfinite(self.llr_pvalue):
+        if self._trusts_likelihood_ratio and np.isfinite(self.llr_pvalue):
             facts["LLR p-value"] = self.llr_pvalue
         facts |= {"AIC": self.aic, "BIC": self.bic}
         test = self.test_independence() if self._spec.pairs else None
